@@ -1,0 +1,47 @@
+"""Byzantine-robust federated reinforcement learning for Stable-Baselines3."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from sb3_frl.aggregators import aggregate as aggregate
+    from sb3_frl.aggregators import register_aggregator as register_aggregator
+    from sb3_frl.algorithms.evaluation import evaluate as evaluate
+    from sb3_frl.algorithms.federated import Federated as Federated
+    from sb3_frl.algorithms.fedpg import FedPG as FedPG
+    from sb3_frl.attacks import register_attack as register_attack
+    from sb3_frl.ensemble.evaluation import EnsembleEvalCallback as EnsembleEvalCallback
+    from sb3_frl.ensemble.evaluation import evaluate_ensemble as evaluate_ensemble
+    from sb3_frl.ensemble.policy import EnsembleVotingPolicy as EnsembleVotingPolicy
+    from sb3_frl.experiments.report import report as report
+    from sb3_frl.experiments.runner import sweep as sweep
+    from sb3_frl.federation.round import TooFewAgentsError as TooFewAgentsError
+
+# Names load on first use, so that `sb3-frl --help` and `aggregate` do not wait for torch.
+_HOMES = {
+    "FedPG": "algorithms.fedpg",
+    "Federated": "algorithms.federated",
+    "evaluate": "algorithms.evaluation",
+    "EnsembleVotingPolicy": "ensemble.policy",
+    "EnsembleEvalCallback": "ensemble.evaluation",
+    "evaluate_ensemble": "ensemble.evaluation",
+    "aggregate": "aggregators",
+    "register_aggregator": "aggregators",
+    "register_attack": "attacks",
+    "TooFewAgentsError": "federation.round",
+    "sweep": "experiments.runner",
+    "report": "experiments.report",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

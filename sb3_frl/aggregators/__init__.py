@@ -1,0 +1,94 @@
+"""Aggregation rules: n updates in, one out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sb3_frl import rng
+from sb3_frl.aggregators.base import Context, CustomRule, PreAggregator, Rule
+from sb3_frl.aggregators.centres import CenteredClipping, GeometricMedian
+from sb3_frl.aggregators.coordinatewise import FedAvg, Meamed, Median, TrimmedMean
+from sb3_frl.aggregators.fedpg_br import FedPgBr
+from sb3_frl.aggregators.flame import Flame
+from sb3_frl.aggregators.fltrust import FlTrust
+from sb3_frl.aggregators.krum import Bulyan, Krum, MultiKrum
+from sb3_frl.aggregators.mda import Mda
+from sb3_frl.aggregators.pipeline import Allowance, Pipeline
+from sb3_frl.aggregators.pre import Arc, Bucketing, Nnm
+from sb3_frl.registry import Registry, build
+
+DEFAULT_AGGREGATOR = ("arc", "nnm", "trimmed_mean")
+
+AGGREGATORS: Registry[Rule | PreAggregator] = Registry(
+    "aggregator",
+    {
+        "fedavg": FedAvg,
+        "median": Median,
+        "trimmed_mean": TrimmedMean,
+        "meamed": Meamed,
+        "geometric_median": GeometricMedian,
+        "centered_clipping": CenteredClipping,
+        "krum": Krum,
+        "multi_krum": MultiKrum,
+        "bulyan": Bulyan,
+        "mda": Mda,
+        "flame": Flame,
+        "fedpg_br": FedPgBr,
+        "fltrust": FlTrust,
+        "nnm": Nnm,
+        "arc": Arc,
+        "bucketing": Bucketing,
+    },
+    adapt=CustomRule,
+)
+register_aggregator = AGGREGATORS.register
+
+
+def make_pipeline(aggregator: Any, options: Mapping[str, Any] | None = None) -> Pipeline:
+    """Build the pipeline for a name, a callable, or a list of pre-aggregators and a rule."""
+    chain = aggregator if isinstance(aggregator, list | tuple) else [aggregator]
+    stages, shared = AGGREGATORS.create(chain, options, shared=["max_byzantine"])
+    return Pipeline(stages, build(Allowance, shared, "aggregator option"))
+
+
+def aggregate(
+    updates: ArrayLike,
+    name: Any = DEFAULT_AGGREGATOR,
+    *,
+    seed: int = 0,
+    previous: ArrayLike | None = None,
+    server_update: ArrayLike | None = None,
+    batch_size: int = 16,
+    **kwargs: Any,
+) -> np.ndarray:
+    """Aggregate the rows of an (n, d) array into a (d,) float64 array. Rows that are not finite are dropped first.
+
+    :param name: A rule, a list of pre-aggregators and a rule, or a callable.
+    :param seed: For the draws of ``flame`` and ``bucketing``.
+    :param previous: Last round's result, where ``centered_clipping`` starts. Zero by default.
+    :param server_update: The server's own update, for ``fltrust``.
+    :param batch_size: Episodes behind each update, for ``fedpg_br``.
+    :param kwargs: ``max_byzantine`` and the options of the chosen rules.
+    """
+    rows = np.asarray(updates)
+    if rows.ndim != 2 or 0 in rows.shape or rows.dtype.kind not in "biuf":
+        raise ValueError(f"updates must be real numbers of shape (n, d), one row each, not {rows.dtype} {rows.shape}")
+    rows = np.ascontiguousarray(rows, np.float32 if rows.dtype == np.float32 else np.float64)
+
+    def vector(label: str, value: ArrayLike | None) -> np.ndarray | None:
+        array = None if value is None else np.ascontiguousarray(value, np.float64)
+        if array is not None and (array.shape != rows.shape[1:] or not np.isfinite(array).all()):
+            raise ValueError(f"{label} must be finite and of shape {rows.shape[1:]}")
+        return array
+
+    if batch_size < 1:
+        raise ValueError(f"batch_size={batch_size} must be at least 1")
+    pipeline = make_pipeline(name, kwargs)
+    pipeline.check(len(rows))
+    context = Context(0, rng.key(seed), vector("previous", previous), batch_size, vector("server_update", server_update))
+    result = pipeline(rows, context)
+    if result.sound is not None and not result.sound.any():
+        raise ValueError("Every update is NaN, infinite or too large to square: there is nothing to aggregate")
+    return result.update

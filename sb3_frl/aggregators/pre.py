@@ -1,0 +1,54 @@
+"""Pre-aggregators: steps before a rule that bring honest rows closer together or bound the bad ones."""
+
+import numpy as np
+from pydantic import PositiveInt
+
+from sb3_frl import geometry, rng
+from sb3_frl.aggregators.base import Context, PreAggregator
+from sb3_frl.aggregators.centres import clipping_factors
+from sb3_frl.registry import options
+
+
+@options
+class Nnm(PreAggregator):
+    """Each row becomes the mean of its n - c nearest, itself included (Allouah et al., 2023)."""
+
+    def __call__(self, rows: np.ndarray, context: Context) -> np.ndarray:
+        count = len(rows) - context.max_byzantine
+        squared = geometry.squared_distances(rows)
+        furthest = np.sort(squared, axis=1)[:, count - 1, None]
+        nearer, tied = squared < furthest, squared == furthest
+        # Rows that tie for the last places share them, so that positions do not matter.
+        share = (count - nearer.sum(axis=1, keepdims=True)) / tied.sum(axis=1, keepdims=True)
+        return geometry.mix((nearer + tied * share) / count, rows)
+
+
+@options
+class Arc(PreAggregator):
+    """Clip the floor(2 (c / n) (n - c)) longest rows to the next longest (Allouah et al., 2025)."""
+
+    keeps_identity = True
+
+    def __call__(self, rows: np.ndarray, context: Context) -> np.ndarray:
+        n, c, norms = len(rows), context.max_byzantine, geometry.norms(rows)
+        radius = np.sort(norms)[n - 1 - 2 * c * (n - c) // n]
+        return rows * clipping_factors(norms, radius).astype(rows.dtype)[:, None]
+
+
+@options
+class Bucketing(PreAggregator):
+    """Shuffle the rows and average them in buckets (Karimireddy et al., 2022)."""
+
+    bucket_size: PositiveInt = 2
+
+    def rows_out(self, n: int) -> int:
+        return -(-n // self.bucket_size)
+
+    def __call__(self, rows: np.ndarray, context: Context) -> np.ndarray:
+        # Shuffled from the order of their norms, so that the key decides the buckets and positions do not.
+        order = rng.generator(context.key, "buckets").permutation(np.argsort(geometry.norms(rows)))
+        out = np.empty((self.rows_out(len(rows)), rows.shape[1]), rows.dtype)
+        for bucket, start in enumerate(range(0, len(rows), self.bucket_size)):
+            members = order[start : start + self.bucket_size]
+            out[bucket] = geometry.weighted_sum(np.bincount(members, minlength=len(rows)) / len(members), rows)
+        return out

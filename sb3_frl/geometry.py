@@ -1,0 +1,108 @@
+"""Norms, distances and centres of the rows of an (n, d) array.
+
+Rows are C-contiguous, float32 or float64, and but for `norms` finite. Results are float64 unless they are rows
+again, and never depend on a thread count.
+"""
+
+import math
+
+import numpy as np
+
+from sb3_frl.kernels import rows as kernels
+from sb3_frl.kernels.buffers import scratch
+
+#: The geometric median's summed distance is within a factor of 1 + this of the least.
+GEOMETRIC_MEDIAN_ERROR = 1e-6
+
+
+def _tile(rows: np.ndarray, dtype: type | np.dtype) -> np.ndarray:
+    return scratch("tile", (len(rows) + 4) * kernels.STRIDE, dtype)
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    return kernels.dot(a, b)
+
+
+def norm(vector: np.ndarray) -> float:
+    return math.sqrt(kernels.dot(vector, vector))
+
+
+def unit(vector: np.ndarray) -> np.ndarray:
+    """The vector's direction. Zero has none, and stays zero."""
+    length = norm(vector)
+    return vector / length if length > 0 else vector
+
+
+def angle(a: np.ndarray, b: np.ndarray) -> float:
+    """The angle in degrees; NaN if either vector is zero."""
+    lengths = norm(a) * norm(b)
+    return math.degrees(math.acos(max(-1.0, min(1.0, dot(a, b) / lengths)))) if lengths > 0 else math.nan
+
+
+def norms(rows: np.ndarray) -> np.ndarray:
+    out = np.empty(len(rows))
+    kernels.norms(rows, out)
+    return out
+
+
+def middle(values: np.ndarray) -> float:
+    """The median of a short vector, ten times as fast as NumPy's."""
+    ordered = np.sort(values)
+    return float(ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
+
+
+def distances_to(rows: np.ndarray, point: np.ndarray) -> np.ndarray:
+    out = np.empty(len(rows))
+    kernels.distances_to(rows, point, out)
+    return out
+
+
+def squared_distances(rows: np.ndarray) -> np.ndarray:
+    """The (n, n) matrix of squared distances between rows."""
+    out = np.zeros((len(rows), len(rows)))
+    kernels.squared_distances(rows, out, _tile(rows, np.float64))
+    return out
+
+
+def weighted_sum(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    out = np.empty(rows.shape[1])
+    kernels.weighted_sum(weights, rows, out)
+    return out
+
+
+def mean(rows: np.ndarray, chosen: np.ndarray | None = None) -> np.ndarray:
+    """The mean of all rows, or of those that a boolean mask chooses."""
+    weights = np.full(len(rows), 1 / len(rows)) if chosen is None else chosen / np.count_nonzero(chosen)
+    return weighted_sum(weights, rows)
+
+
+def mix(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """``weights @ rows``, in the precision of the rows."""
+    out = np.empty((len(weights), rows.shape[1]), rows.dtype)
+    kernels.mix(weights.astype(rows.dtype, copy=False).ravel(), rows, out, _tile(rows, rows.dtype))
+    return out
+
+
+def trimmed_mean(rows: np.ndarray, trim: int) -> np.ndarray:
+    out = np.empty(rows.shape[1])
+    kernels.trimmed_mean(rows, trim, out, _tile(rows, rows.dtype))
+    return out
+
+
+def median(rows: np.ndarray) -> np.ndarray:
+    return trimmed_mean(rows, (len(rows) - 1) // 2)
+
+
+def mean_around_median(rows: np.ndarray, keep: int) -> np.ndarray:
+    out = np.empty(rows.shape[1])
+    kernels.mean_around_median(rows, keep, out, _tile(rows, rows.dtype))
+    return out
+
+
+def geometric_median(rows: np.ndarray) -> np.ndarray:
+    """The point with the least summed distance to the rows. Where a whole segment ties, its middle."""
+    point = median(rows)
+    if len(rows) > 2 and len(point) > 1:
+        tolerance = GEOMETRIC_MEDIAN_ERROR / 100
+        kernels.geometric_median(rows, point, tolerance, 10_000, np.empty(len(point)), np.empty(len(rows)))
+    return point

@@ -1,0 +1,1 @@
+"""Numba kernels. They allocate nothing, release the GIL and know only arrays."""

@@ -1,0 +1,45 @@
+"""The decorators that compile and cache kernels."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+_HERE = Path(__file__).parent
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
+
+def _digest() -> str:
+    """A digest of the files that hold callees: Numba's cache sees edits only to a kernel's own file."""
+    sources = b"".join((_HERE / f"{name}.py").read_bytes() for name in ("jit", "simd", "functions", "mlp", "dynamics"))
+    return hashlib.sha256(sources).hexdigest()[:8]
+
+
+_DIGEST = _digest()
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Compile a function that Python calls, and cache it on disk where a folder is writable."""
+    function.__qualname__ += f"_{_DIGEST}"
+    compiled = numba.njit(**_OPTIONS, **options, no_cfunc_wrapper=True)(function)
+    with contextlib.suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
+
+
+def summing_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel whose sums may be reordered, which lets them vectorise. NaN and infinity keep their meaning."""
+    return kernel(function, fastmath={"reassoc", "contract"})
+
+
+def helper(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Compile a function that only kernels call."""
+    return numba.njit(**_OPTIONS, **options, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A helper that is always inlined, so that its vectors stay in registers."""
+    return helper(function, forceinline=True)

@@ -1,0 +1,242 @@
+"""Passes over an (n, d) array of updates, float32 or float64. Sums are float64.
+
+Kernels that compare rows work on a ``tile``: a flat copy of a few columns of every row, which fits the cache.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sb3_frl.kernels.jit import helper, inline, kernel, summing_kernel
+from sb3_frl.kernels.mlp import add_products, four, load_four
+from sb3_frl.kernels.simd import LANES, NARROW, fill, load, load_narrow, maximum, minimum, store, total
+
+#: Columns of a tile, and the length of its rows.
+COLUMNS = 256
+STRIDE = COLUMNS + NARROW
+_CHUNK = 2048
+
+
+@summing_kernel
+def dot(a: Any, b: Any) -> float:
+    result = 0.0
+    for j in range(len(a)):
+        result += np.float64(a[j]) * b[j]
+    return result
+
+
+@summing_kernel
+def norms(rows: Any, out: Any) -> float:
+    """Each row's norm. Returns their sum, which is not finite or huge if any of them is."""
+    whole = 0.0
+    for i in range(len(rows)):
+        result = 0.0
+        for j in range(rows.shape[1]):
+            result += np.float64(rows[i, j]) * np.float64(rows[i, j])
+        out[i] = math.sqrt(result)
+        whole += out[i]
+    return whole
+
+
+@summing_kernel
+def distances_to(rows: Any, point: Any, out: Any) -> None:
+    for i in range(len(rows)):
+        result = 0.0
+        for j in range(len(point)):
+            result += (rows[i, j] - point[j]) * (rows[i, j] - point[j])
+        out[i] = math.sqrt(result)
+
+
+@kernel
+def weighted_sum(weights: Any, rows: Any, out: Any) -> None:
+    for start in range(0, len(out), _CHUNK):
+        sums = out[start : start + _CHUNK]
+        for j in range(len(sums)):
+            sums[j] = 0.0
+        for i in range(len(rows)):
+            weight, row = weights[i], rows[i][start : start + _CHUNK]
+            if weight != 0:
+                for j in range(len(sums)):
+                    sums[j] += weight * row[j]
+
+
+@helper
+def _copy_tile(rows: Any, start: int, tile: Any) -> int:
+    """Copy the columns from `start` on, pad them with zeros to whole vectors, and return their number."""
+    count = min(COLUMNS, rows.shape[1] - start)
+    for i in range(len(rows)):
+        source, target = rows[i][start : start + count], tile[i * STRIDE : (i + 1) * STRIDE]
+        for j in range(count):
+            target[j] = source[j]
+        for j in range(count, (count + LANES - 1) // LANES * LANES):
+            target[j] = 0.0
+    return count
+
+
+@inline
+def _add_squares(sums: Any, x: Any, others: Any) -> Any:
+    a, b, c, d = x - others[0], x - others[1], x - others[2], x - others[3]
+    return sums[0] + a * a, sums[1] + b * b, sums[2] + c * c, sums[3] + d * d
+
+
+@inline
+def _add_below_diagonal(out: Any, i: int, first: int, sums: Any) -> None:
+    totals = total(sums[0]), total(sums[1]), total(sums[2]), total(sums[3])
+    for k in range(min(4, i - first)):
+        out[i, first + k] += totals[k]
+
+
+@kernel
+def squared_distances(rows: Any, out: Any, tile: Any) -> None:
+    """Fill `out` (n, n; zeros) from differences, which keeps full precision under a large common offset."""
+    n, zero = len(rows), fill(load_narrow(tile, 0), 0.0)
+    for start in range(0, rows.shape[1], COLUMNS):
+        count = _copy_tile(rows, start, tile)
+        for first in range(0, n, 4):
+            others = four(first, n)
+            for i in range(first + 1, n, 2):
+                a = b = (zero, zero, zero, zero)
+                following = min(i + 1, n - 1)
+                for j in range(0, count, NARROW // 2):
+                    x = load_four(tile, j, others, np.intp(STRIDE))
+                    a = _add_squares(a, load_narrow(tile, i * STRIDE + j), x)
+                    b = _add_squares(b, load_narrow(tile, following * STRIDE + j), x)
+                _add_below_diagonal(out, i, first, a)
+                if following > i:
+                    _add_below_diagonal(out, following, first, b)
+    for i in range(n):
+        for k in range(i):
+            out[k, i] = out[i, k]
+
+
+@kernel
+def mix(weights: Any, rows: Any, out: Any, tile: Any) -> None:
+    """``out = weights @ rows``, with `weights` flattened. `tile` has four spare rows.
+
+    BLAS would start threads that then spin on the cores where agents run.
+    """
+    n, lanes = len(rows), LANES * 4 // tile.itemsize
+    zero, spare = fill(load(tile, 0), 0.0), n * STRIDE
+    for start in range(0, rows.shape[1], COLUMNS):
+        count = _copy_tile(rows, start, tile)
+        for first in range(0, len(out), 4):
+            i, j, k, m = four(first, len(out))
+            for s in range(0, count, lanes):
+                sums = (zero, zero, zero, zero)
+                a, b, c, d = add_products(sums, weights, (i * n, j * n, k * n, m * n), 1, tile, s, np.intp(STRIDE), n)
+                store(tile, spare + s, a)
+                store(tile, spare + STRIDE + s, b)
+                store(tile, spare + 2 * STRIDE + s, c)
+                store(tile, spare + 3 * STRIDE + s, d)
+            for r in range(min(4, len(out) - first)):
+                source, target = tile[spare + r * STRIDE :], out[first + r][start : start + count]
+                for s in range(count):
+                    target[s] = source[s]
+
+
+@helper
+def _sort_columns(tile: Any, n: int, count: int) -> None:
+    """Sort every column at once, with Batcher's merge exchange network (Knuth, Algorithm 5.2.2 M)."""
+    lanes, top = LANES * 4 // tile.itemsize, 1
+    while 2 * top < n:
+        top *= 2
+    p = top
+    while p > 0:
+        q, r, gap = top, 0, p
+        while True:
+            for i in range(n - gap):
+                if i & p == r:
+                    for at in range(i * STRIDE, i * STRIDE + count, lanes):
+                        a, b = load(tile, at), load(tile, at + gap * STRIDE)
+                        store(tile, at, minimum(a, b))
+                        store(tile, at + gap * STRIDE, maximum(a, b))
+            if q == p:
+                break
+            gap, q, r = q - p, q // 2, p
+        p //= 2
+
+
+@kernel
+def trimmed_mean(rows: Any, trim: int, out: Any, tile: Any) -> None:
+    """Per column, the mean of all but the `trim` largest and `trim` smallest values."""
+    n = len(rows)
+    for start in range(0, rows.shape[1], COLUMNS):
+        count = _copy_tile(rows, start, tile)
+        _sort_columns(tile, n, count)
+        sums = out[start : start + count]
+        for j in range(count):
+            sums[j] = 0.0
+        for i in range(trim, n - trim):
+            row = tile[i * STRIDE :]
+            for j in range(count):
+                sums[j] += row[j]
+        for j in range(count):
+            sums[j] /= n - 2 * trim
+
+
+@kernel
+def mean_around_median(rows: Any, keep: int, out: Any, tile: Any) -> None:
+    """Per column, the mean of the `keep` values nearest the median. Of two equally near, the lower."""
+    n = len(rows)
+    for start in range(0, rows.shape[1], COLUMNS):
+        count = _copy_tile(rows, start, tile)
+        _sort_columns(tile, n, count)
+        sums, below, above = out[start : start + count], tile[(n - 1) // 2 * STRIDE :], tile[n // 2 * STRIDE :]
+        # The nearest values are a window of the sorted column. Slide it up: value i + keep takes the place
+        # of value i wherever it is nearer the median.
+        best = tile[n * STRIDE :]
+        for j in range(count):
+            sums[j] = 0.0
+        for place in range(keep):
+            row = tile[place * STRIDE :]
+            for j in range(count):
+                best[j] = row[j]
+            for i in range(place + keep, n, keep):
+                row = tile[i * STRIDE :]
+                for j in range(count):
+                    nearer = np.float64(row[j]) + best[j] < np.float64(below[j]) + above[j]
+                    best[j] = row[j] if nearer else best[j]
+            for j in range(count):
+                sums[j] += best[j]
+        for j in range(count):
+            sums[j] /= keep
+
+
+@kernel
+def geometric_median(rows: Any, point: Any, tolerance: float, max_steps: int, spare: Any, distances: Any) -> None:
+    """Improve `point` until the mean of the unit vectors from it to the rows is shorter than `tolerance`.
+
+    This is Weiszfeld's iteration, except that the distance to the nearest row is kept exact and not replaced by
+    its quadratic bound. So it lands on a row when that is the answer, and does not crawl when a row is close.
+    """
+    n, d = rows.shape
+    for _ in range(max_steps):
+        distances_to(rows, point, distances)
+        nearest = 0
+        for i in range(n):
+            if distances[i] < distances[nearest]:
+                nearest = i
+        anchor, copies, weight = rows[nearest], 0, 0.0
+        for j in range(d):
+            spare[j] = 0.0
+        for i in range(n):
+            row = rows[i]
+            same = distances[i] == distances[nearest]
+            if same and distances[i] > 0:
+                for j in range(d):
+                    same &= row[j] == anchor[j]
+            if same:
+                copies += 1
+            else:
+                share = 1.0 / distances[i]
+                weight += share
+                for j in range(d):
+                    spare[j] += share * (np.float64(row[j]) - anchor[j])
+        pull = math.sqrt(dot(spare, spare))
+        scale = (pull - copies) / (pull * weight) if pull > copies else 0.0
+        for j in range(d):
+            moved = anchor[j] + scale * spare[j]
+            spare[j], point[j] = moved - point[j], moved
+        if math.sqrt(dot(spare, spare)) * weight <= tolerance * n:
+            return

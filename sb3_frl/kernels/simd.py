@@ -1,0 +1,159 @@
+"""A SIMD vector type for Numba.
+
+LLVM's auto-vectoriser does not keep a block of accumulators in registers, which is what makes small matrix
+products fast. A ``Vector`` is an LLVM vector of floats with the usual operators; scalars broadcast. Every lane
+runs the same instructions, so a lane's result never depends on its position or its neighbours.
+
+Loads and stores take a flat array and an offset, and check nothing.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, codegen, config
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32
+
+#: float32 lanes of one register.
+NARROW = _REGISTER_BYTES // 4
+#: float32 lanes of the usual vector: two registers, which hides the latency of dependent instructions.
+LANES = 2 * NARROW
+
+_I32 = ir.IntType(32)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(name=f"Vector({dtype}, {lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes))
+
+
+def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
+    first = builder.insert_element(empty, scalar, _I32(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_I32, lanes), None))
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
+    """Call the LLVM intrinsic `name` for the vector type among the arguments."""
+    vector = next(argument.type for argument in arguments if isinstance(argument.type, ir.VectorType))
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    full_name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, full_name), arguments, **options)
+
+
+def _lanewise(function: Any, arity: int, emit: Callable[..., Any]) -> Any:
+    """Give `function` a meaning for any mix of scalars and at least one vector."""
+
+    def result(*arguments: Any) -> Any:
+        return next((argument for argument in arguments if isinstance(argument, Vector)), None)
+
+    typers = {1: lambda a: result(a), 2: lambda a, b: result(a, b), 4: lambda a, b, c, d: result(a, b, c, d)}
+    type_callable(function)(lambda _: typers[arity])
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = signature.return_type
+        operands = [
+            value if kind == vector else _repeat(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+        return emit(builder, *operands)
+
+    for position in range(arity):
+        lower_builtin(function, *[types.Number] * position, Vector, *[types.Any] * (arity - position - 1))(lower)
+    return function
+
+
+def _new(arity: int, emit: Callable[..., Any]) -> Any:
+    return _lanewise(lambda *_: NotImplemented, arity, emit)
+
+
+def _arithmetic(instruction: str) -> Callable[..., Any]:
+    return lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",))
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _lanewise(getattr(operator, _name), 2, _arithmetic(_instruction))
+    _lanewise(getattr(operator, f"i{_name}"), 2, _arithmetic(_instruction))
+_lanewise(operator.neg, 1, lambda builder, a: builder.fneg(a))
+_lanewise(abs, 1, lambda builder, a: _call(builder, "fabs", a.type, a))
+
+#: ``if_less(a, b, x, y)`` is x where a < b, and y elsewhere.
+if_less = _new(4, lambda builder, a, b, x, y: builder.select(builder.fcmp_ordered("<", a, b), x, y))
+#: ``minimum(a, b)`` and ``maximum(a, b)`` give b where either is NaN.
+minimum = _new(2, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+maximum = _new(2, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """The address of ``array[offset]``, for a call that starts with those two arguments."""
+    data = context.make_array(signature.args[0])(context, builder, values[0]).data
+    return builder.gep(data, [values[1]], inbounds=True)
+
+
+def _loader(registers: int) -> Any:
+    @intrinsic
+    def load(_: Any, array: Any, offset: Any) -> Any:
+        vector = Vector(array.dtype, registers * _REGISTER_BYTES * 8 // array.dtype.bitwidth)
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            kind = context.get_value_type(vector)
+            return builder.load(builder.bitcast(_address(context, builder, signature, values), kind.as_pointer()), align=4)
+
+        return vector(array, types.intp), emit
+
+    return load
+
+
+load = _loader(2)
+load_narrow = _loader(1)
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, values), values[2].type.as_pointer())
+        builder.store(values[2], address, align=4)
+
+    return (types.void(array, types.intp, vector), emit) if vector.dtype == array.dtype else None
+
+
+@intrinsic
+def store_where(_: Any, array: Any, offset: Any, vector: Any, mask: Any) -> Any:
+    """Store side by side the lanes whose mask is not zero, and return their number."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        chosen = builder.fcmp_unordered("!=", values[3], ir.Constant(values[3].type, None))
+        address = _address(context, builder, signature, values)
+        _call(builder, "masked.compressstore", ir.VoidType(), values[2], address, chosen)
+        return builder.zext(builder.ctpop(builder.bitcast(chosen, ir.IntType(mask.lanes))), ir.IntType(64))
+
+    return types.int64(array, types.intp, vector, mask), emit
+
+
+@intrinsic
+def fill(_: Any, like: Any, value: Any) -> Any:
+    """A vector of the type of `like` with `value` in every lane."""
+    return like(like, like.dtype), lambda _, builder, __, values: _repeat(builder, values[1], like.lanes)
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        scalar = values[0].type.element
+        return _call(builder, "vector.reduce.fadd", scalar, scalar(-0.0), values[0], fastmath=("reassoc",))
+
+    return vector.dtype(vector), emit

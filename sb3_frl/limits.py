@@ -1,0 +1,28 @@
+"""Sizes beyond which work is refused at once, rather than left to exhaust memory."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limit:
+    what: str
+    most: int
+    fix: str
+
+    def check(self, size: int) -> None:
+        if size > self.most:
+            raise ValueError(f"{self.what} is {size:,}, above the limit of {self.most:,}: {self.fix}")
+
+
+AGENTS = Limit("n_agents", 100_000, "use fewer agents")
+UPDATE_VALUES = Limit("agents x parameters", 500_000_000, "use fewer agents or a smaller network")
+AGENT_STEPS = Limit("episodes x horizon of one agent", 10_000_000, "lower batch_size or horizon")
+ROUND_EPISODES = Limit("agents x episodes of one round", 50_000_000, "lower batch_size or n_agents")
+YAML_BYTES = Limit("the YAML file's size in bytes", 1_000_000, "is this the right file?")
+YAML_DEPTH = Limit("the YAML file's nesting", 20, "flatten it")
+YAML_NODES = Limit("the number of YAML values, with aliases expanded,", 100_000, "use fewer nested aliases")
+ARCHIVE_BYTES = Limit("the saved file's unpacked size in bytes", 8_000_000_000, "is this the right file?")
+SWEEP_RUNS = Limit("the sweep's number of runs", 100_000, "split it into several sweeps")
+
+#: Steps after which an episode with no time limit and no `horizon` is taken to be endless.
+ENDLESS_EPISODE = 10_000
