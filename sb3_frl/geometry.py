@@ -99,10 +99,14 @@ def mean_around_median(rows: np.ndarray, keep: int) -> np.ndarray:
     return out
 
 
+def geometric_medians(sets: np.ndarray) -> np.ndarray:
+    """For each (n, d) set, the point with the least summed distance to its rows. Where a segment ties, its middle."""
+    count, n, d = sets.shape
+    points = median(np.ascontiguousarray(sets.swapaxes(0, 1)).reshape(n, -1)).reshape(count, d)
+    if n > 2 and d > 1:
+        kernels.geometric_medians(sets, points, GEOMETRIC_MEDIAN_ERROR / 100, 10_000, np.empty(d), np.empty(n))
+    return points
+
+
 def geometric_median(rows: np.ndarray) -> np.ndarray:
-    """The point with the least summed distance to the rows. Where a whole segment ties, its middle."""
-    point = median(rows)
-    if len(rows) > 2 and len(point) > 1:
-        tolerance = GEOMETRIC_MEDIAN_ERROR / 100
-        kernels.geometric_median(rows, point, tolerance, 10_000, np.empty(len(point)), np.empty(len(rows)))
-    return point
+    return geometric_medians(rows[None])[0]

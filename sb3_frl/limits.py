@@ -1,6 +1,8 @@
 """Sizes beyond which work is refused at once, rather than left to exhaust memory."""
 
+import itertools
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,16 @@ YAML_BYTES = Limit("the YAML file's size in bytes", 1_000_000, "is this the righ
 YAML_DEPTH = Limit("the YAML file's nesting", 20, "flatten it")
 YAML_NODES = Limit("the number of YAML values, with aliases expanded,", 100_000, "use fewer nested aliases")
 ARCHIVE_BYTES = Limit("the saved file's unpacked size in bytes", 8_000_000_000, "is this the right file?")
+ARRAY_VALUES = Limit("the size of an array in a saved file", 100_000_000, "is this the right file?")
 SWEEP_RUNS = Limit("the sweep's number of runs", 100_000, "split it into several sweeps")
 
 #: Steps after which an episode with no time limit and no `horizon` is taken to be endless.
 ENDLESS_EPISODE = 10_000
+
+
+def least_parameters(net_arch: Any) -> int:
+    """A lower bound on a network's size, to check before it is built."""
+    if isinstance(net_arch, dict):
+        return sum(map(least_parameters, net_arch.values()))
+    widths = [width for width in net_arch or [] if isinstance(width, int)]
+    return sum((a + 1) * b for a, b in itertools.pairwise([1, *widths]))

@@ -40,6 +40,11 @@ _LANE_NUMBERS = np.arange(NARROW, dtype=np.float32)
 
 
 @inline
+def _tape_offset(t: int, e: int, horizon: int) -> int:
+    return ((e - e % LANES) * horizon + t * LANES) * TAPE_ROWS + e % LANES
+
+
+@inline
 def _uniforms(keys: Any, counter: int, draws: Any) -> Any:
     for lane in range(LANES):
         draws[lane] = uniform(random_bits(keys[lane], counter))
@@ -98,7 +103,7 @@ def play(
 ) -> int:
     """Play `batch_size` episodes for each of `agents`, and return the length of the longest.
 
-    Fills `tape`, `rewards` (T, E; zero after an episode's end) and `outcomes` (2, E: lengths and returns).
+    Fills `tape`, `rewards` (T, E; arbitrary after an episode's end) and `outcomes` (2, E: lengths and returns).
     """
     width = len(setup) // SETUP_ROWS
     horizon, longest = len(rewards) // width, 0
@@ -116,7 +121,7 @@ def play(
         lengths = returns = fill(limit, 0.0)
         t = 0
         while total(alive) > 0:
-            counter, at = (t + 1) * _DRAWS_PER_STEP, (first * horizon + t * LANES) * TAPE_ROWS
+            counter, at = (t + 1) * _DRAWS_PER_STEP, _tape_offset(t, first, horizon)
             outputs = forward(parameters, shape, units, np.intp(LANES), np.intp(LANES))
             if task == CARTPOLE:
                 right = sigmoid(load(units, outputs + LANES) - load(units, outputs))
@@ -133,7 +138,7 @@ def play(
             if env_overrides:
                 action = _override(task, action, setup, env_at, width, keys, counter + 3, draws)
             state, reward, upright = step(task, state, action, physics)
-            store(rewards, t * width + first, reward * alive)
+            store(rewards, t * width + first, reward)
             lengths, returns = lengths + alive, returns + reward * alive
             alive = if_less(lengths, limit, alive * upright, 0.0)
             _store_state(units, 0, state, alive)
@@ -141,12 +146,6 @@ def play(
         store(outcomes, first, lengths)
         store(outcomes, width + first, returns)
         longest = max(longest, t)
-    for first in range(0, width, LANES):
-        played = 0
-        for lane in range(first, first + LANES):
-            played = max(played, int(outcomes[lane]))
-        for t in range(played, longest):
-            store(rewards, t * width + first, fill(load(setup, 0), 0.0))
     return longest
 
 
@@ -158,6 +157,20 @@ def advance(task: int, states: Any, setup: Any, outcomes: Any) -> None:
     _store_state(states, 0, state, fill(reward, 1.0))
     store(outcomes, 0, reward)
     store(outcomes, LANES, upright)
+
+
+@kernel
+def unwind(tape: Any, horizon: int, n_times: int, lengths: Any, observations: Any, actions: Any) -> None:
+    """Copy the steps that took place out of the tape, by time and then by episode."""
+    count = 0
+    for t in range(n_times):
+        for e in range(len(lengths)):
+            if t < lengths[e]:
+                at = _tape_offset(t, e, horizon)
+                for i in range(4):
+                    observations[count, i] = tape[at + i * LANES]
+                actions[count] = tape[at + 4 * LANES]
+                count += 1
 
 
 @helper
@@ -189,7 +202,7 @@ def score(
     tape: Any,
     width: int,
     weights: Any,
-    longest: Any,
+    lengths: Any,
     gradients: Any,
     units: Any,
     extras: Any,
@@ -203,14 +216,17 @@ def score(
     zero = fill(load(units, 0), 0.0)
     for agent in range(len(gradients)):
         start, stop, count = agent * batch_size, (agent + 1) * batch_size, 0
-        for t in range(longest[agent]):
+        longest = 0
+        for e in range(start, stop):
+            longest = max(longest, int(lengths[e]))
+        for t in range(longest):
             for e in range(start - start % NARROW, stop, NARROW):
                 weight = load_narrow(weights, t * width + e)
                 weight = if_less(numbers, start - e, 0.0, if_less(numbers, stop - e, weight, 0.0))
                 added = store_where(extras, TILE_STRIDE + count, weight, weight)
                 if added == 0:
                     continue
-                at = ((e - e % LANES) * horizon + t * LANES) * TAPE_ROWS + e % LANES
+                at = _tape_offset(t, e, horizon)
                 for i in range(4):
                     store_where(units, i * TILE_STRIDE + count, load_narrow(tape, at + i * LANES), weight)
                 store_where(extras, count, load_narrow(tape, at + 4 * LANES), weight)

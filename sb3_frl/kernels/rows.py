@@ -203,8 +203,8 @@ def mean_around_median(rows: Any, keep: int, out: Any, tile: Any) -> None:
             sums[j] /= keep
 
 
-@kernel
-def geometric_median(rows: Any, point: Any, tolerance: float, max_steps: int, spare: Any, distances: Any) -> None:
+@helper
+def _geometric_median(rows: Any, point: Any, tolerance: float, max_steps: int, spare: Any, distances: Any) -> None:
     """Improve `point` until the mean of the unit vectors from it to the rows is shorter than `tolerance`.
 
     This is Weiszfeld's iteration, except that the distance to the nearest row is kept exact and not replaced by
@@ -240,3 +240,9 @@ def geometric_median(rows: Any, point: Any, tolerance: float, max_steps: int, sp
             spare[j], point[j] = moved - point[j], moved
         if math.sqrt(dot(spare, spare)) * weight <= tolerance * n:
             return
+
+
+@kernel
+def geometric_medians(sets: Any, points: Any, tolerance: float, max_steps: int, spare: Any, distances: Any) -> None:
+    for index in range(len(sets)):
+        _geometric_median(sets[index], points[index], tolerance, max_steps, spare, distances)

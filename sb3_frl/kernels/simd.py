@@ -88,6 +88,7 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
     _lanewise(getattr(operator, f"i{_name}"), 2, _arithmetic(_instruction))
 _lanewise(operator.neg, 1, lambda builder, a: builder.fneg(a))
 _lanewise(abs, 1, lambda builder, a: _call(builder, "fabs", a.type, a))
+square_root = _new(1, lambda builder, a: _call(builder, "sqrt", a.type, a))
 
 #: ``if_less(a, b, x, y)`` is x where a < b, and y elsewhere.
 if_less = _new(4, lambda builder, a, b, x, y: builder.select(builder.fcmp_ordered("<", a, b), x, y))

@@ -1,0 +1,1 @@
+"""FedPG, Federated, and the SB3 shell that they share."""

@@ -1,0 +1,72 @@
+"""An env as names and numbers: the keys that RL Zoo keeps for itself. Configs and saved models hold these."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from pydantic import PositiveInt
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecMonitor, VecNormalize
+
+from sb3_frl import wrappers
+from sb3_frl.registry import check_keys, keywords, options, unknown
+from sb3_frl.rollouts.sites import portable_spec
+
+_GYMNASIUM = ("TimeLimit", "FlattenObservation", "FrameStackObservation", "TimeAwareObservation", "ClipAction")
+_GYMNASIUM += ("RescaleAction", "ClipReward", "GrayscaleObservation", "ResizeObservation", "StickyAction")  # type: ignore[assignment]
+#: The wrappers that a file may name. Importing any other would run code that the file chose.
+_WRAPPERS = {f"sb3_frl.wrappers.{name}": getattr(wrappers, name) for name in wrappers.__all__}
+_WRAPPERS |= {f"gymnasium.wrappers.{name}": getattr(gym.wrappers, name) for name in _GYMNASIUM}
+
+
+def _wrapper(entry: Any) -> tuple[type, dict[str, Any]]:
+    if isinstance(entry, dict) and len(entry) != 1:
+        raise ValueError(f"Bad env_wrapper {entry!r}: indent a wrapper's arguments further than its name")
+    name, arguments = next(iter(entry.items())) if isinstance(entry, dict) else (entry, None)
+    found = [cls for known, cls in _WRAPPERS.items() if name in (known, known.rpartition(".")[2])]
+    if not found:
+        raise unknown("env_wrapper (pass others as an env factory in Python)", name, _WRAPPERS)
+    if found[0] is not wrappers.Physics:
+        check_keys(f"argument of {name}", arguments or {}, keywords(found[0]))
+    return found[0], arguments or {}
+
+
+def _build(spec: Any, arguments: dict[str, Any], layers: list[tuple[type, dict[str, Any]]]) -> gym.Env:
+    try:
+        env = gym.make(spec, **arguments)
+    except TypeError as error:
+        raise ValueError(f"Bad env_kwargs {arguments}: {str(error).partition(' was raised')[0]}") from None
+    for cls, wrapper_arguments in layers:
+        env = cls(env, **wrapper_arguments)
+    return env
+
+
+@options
+class EnvRecipe:
+    env_id: str
+    env_kwargs: dict[str, Any] | None = None
+    env_wrapper: Any = None
+    normalize: bool | dict[str, Any] = False
+    frame_stack: PositiveInt | None = None
+    #: Envs in the VecEnv that `normalize` and `frame_stack` need. Otherwise agents get as many copies as they use.
+    n_envs: PositiveInt = 1
+
+    def factory(self, for_testing: bool = False) -> Callable[[], gym.Env]:
+        """Test envs leave out poisoning and reward noise."""
+        entries = self.env_wrapper if isinstance(self.env_wrapper, list) else [self.env_wrapper]
+        layers = [_wrapper(entry) for entry in entries if entry is not None]
+        if for_testing:
+            layers = [layer for layer in layers if not issubclass(layer[0], wrappers.RewardChange | wrappers.ActionPoison)]
+        return functools.partial(_build, portable_spec(self.env_id), self.env_kwargs or {}, layers)
+
+    def make(self, gamma: float | None = None, for_testing: bool = False) -> str | Callable[[], gym.Env] | VecEnv:
+        """What to pass as `env`."""
+        if not (self.normalize or self.frame_stack):
+            return self.factory(for_testing) if self.env_kwargs or self.env_wrapper else self.env_id
+        env: VecEnv = VecMonitor(DummyVecEnv([self.factory(for_testing)] * (1 if for_testing else self.n_envs)))
+        if self.normalize:
+            arguments = self.normalize if isinstance(self.normalize, dict) else {}
+            check_keys("normalize option", arguments, keywords(VecNormalize))
+            testing = {"training": False, "norm_reward": False} if for_testing else {}
+            env = VecNormalize(env, **{"gamma": gamma or 0.99} | arguments | testing)
+        return VecFrameStack(env, self.frame_stack) if self.frame_stack else env

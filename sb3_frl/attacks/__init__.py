@@ -1,0 +1,40 @@
+"""Attacks: what simulated Byzantine agents send."""
+
+from sb3_frl.attacks.adaptive import Adaptive
+from sb3_frl.attacks.base import Attack, CustomAttack, View
+from sb3_frl.attacks.blind import Nan, RandomNoise, SignFlip, Variance, Zero
+from sb3_frl.attacks.data import ConstantAction, RandomAction, RewardFlip, RewardShuffle
+from sb3_frl.attacks.drift import Drift
+from sb3_frl.attacks.informed import Mimic, Trim
+from sb3_frl.attacks.normalized import Normalized
+from sb3_frl.attacks.shifts import Alie, Ipm, MinMax, MinSum, Shejwalkar
+from sb3_frl.registry import Registry
+
+__all__ = ["ATTACKS", "Attack", "View", "register_attack"]
+
+ATTACKS: Registry[Attack] = Registry(
+    "attack",
+    {
+        "random_action": RandomAction,
+        "constant_action": ConstantAction,
+        "reward_flip": RewardFlip,
+        "reward_shuffle": RewardShuffle,
+        "random_noise": RandomNoise,
+        "sign_flip": SignFlip,
+        "zero": Zero,
+        "nan": Nan,
+        "variance": Variance,
+        "trim": Trim,
+        "mimic": Mimic,
+        "shejwalkar": Shejwalkar,
+        "min_max": MinMax,
+        "min_sum": MinSum,
+        "alie": Alie,
+        "ipm": Ipm,
+        "normalized": Normalized,
+        "drift": Drift,
+        "adaptive": Adaptive,
+    },
+    adapt=CustomAttack,
+)
+register_attack = ATTACKS.register

@@ -1,0 +1,1 @@
+"""Voting over several policies, and certificates for the vote."""

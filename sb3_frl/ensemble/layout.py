@@ -1,0 +1,32 @@
+"""An ensemble's members as constructor arguments, for saving, and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stable_baselines3.common.policies import BasePolicy
+
+from sb3_frl import limits
+
+
+def flatten(policy: Any, entries: dict[str, Any]) -> Any:
+    """The tree of ensembles, whose leaves number the policies. Their arguments go to `entries`."""
+    if hasattr(policy, "members"):
+        return {"vote": policy.vote, "trim": policy.trim, "members": [flatten(m, entries) for m in policy.members]}
+    index = sum(name.endswith(".policy_class") for name in entries)
+    arguments = policy._get_constructor_parameters() | {"policy_class": type(policy)}
+    if hasattr(policy, "share_features_extractor"):  # SB3 leaves it out
+        arguments["share_features_extractor"] = policy.share_features_extractor
+    entries |= {f"{index}.{name}": None if name == "lr_schedule" else value for name, value in arguments.items()}
+    return index
+
+
+def rebuild(layout: Any, entries: Mapping[str, Any], ensemble_class: type[Any]) -> BasePolicy:
+    if isinstance(layout, dict):
+        members = [rebuild(member, entries, ensemble_class) for member in layout["members"]]
+        return ensemble_class(members, layout["vote"], layout["trim"])
+    arguments = {name.partition(".")[2]: value for name, value in entries.items() if name.startswith(f"{layout}.")}
+    cls = arguments.pop("policy_class")
+    limits.UPDATE_VALUES.check(limits.least_parameters(arguments.get("net_arch")))
+    if "lr_schedule" in arguments:
+        arguments["lr_schedule"] = BasePolicy._dummy_schedule
+    return cls(**arguments)

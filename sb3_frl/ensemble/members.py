@@ -1,0 +1,43 @@
+"""Asking one member for its deterministic actions."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+
+from sb3_frl.policies.mlp import as_mlp
+
+
+class Voter:
+    """Plain MLPs run in the kernels, from the policy's current weights; all others through ``predict``."""
+
+    def __init__(self, policy: BasePolicy) -> None:
+        self._policy, self._space = policy, policy.action_space
+        found = as_mlp(policy)
+        simple = isinstance(self._space, spaces.Box | spaces.Discrete)
+        self.mlp = found if simple and not isinstance(found, str) else None
+
+    def outputs(self, inputs: np.ndarray) -> np.ndarray:
+        """For an MLP: (N, outputs) logits, Q-values or unclipped actions."""
+        assert self.mlp is not None
+        outputs = self.mlp[0].outputs(self.mlp[1].read(), inputs)
+        return self._policy.unscale_action(outputs.reshape(-1, *self._space.shape or ())).reshape(outputs.shape) if self._policy.squash_output else outputs
+
+    def actions(self, observations: Any, n_states: int) -> np.ndarray:
+        """(N, C) actions as ``predict`` returns them, and NaN where the member has no finite output."""
+        nothing = np.full((n_states, int(np.prod(self._space.shape or ()))), np.nan)
+        if not hasattr(self._policy, "members") and not all(th.isfinite(p).all() for p in self._policy.parameters()):
+            return nothing
+        try:
+            return self._policy.predict(observations, deterministic=True)[0].reshape(nothing.shape)
+        except ValueError as error:
+            if "to satisfy the constraint" not in str(error):  # torch's word for NaN
+                raise
+        if n_states > 1:  # the states on which it does not overflow still get its vote
+            for state in range(n_states):
+                one = slice(state, state + 1)
+                single = {k: v[one] for k, v in observations.items()} if isinstance(observations, dict) else observations[one]
+                nothing[state] = self.actions(single, 1)
+        return nothing

@@ -1,0 +1,204 @@
+"""A policy that is the vote of several."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self, get_args
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.utils import get_device
+from torch import nn
+
+from sb3_frl import geometry
+from sb3_frl.ensemble import layout, votes
+from sb3_frl.ensemble.members import Voter
+from sb3_frl.policies import MlpPolicy
+from sb3_frl.policies.isolation import seeded
+from sb3_frl.registry import canonical, unknown
+from sb3_frl.storage import archive, codec
+
+
+class Certificate(NamedTuple):
+    """For each observation, or for the one that was given. An attacker controls at most one member."""
+
+    actions: np.ndarray
+    #: Discrete actions: how many attackers cannot change the action (Theorem 1). Box: how many leave the radius
+    #: finite. Members that abstain have been counted already; -1 if they alone are too many.
+    tolerance: np.ndarray
+    #: How far `n_byzantine` attackers can move the action (Theorem 2). Discrete actions: 0 or infinite.
+    radius: np.ndarray
+
+
+class EnsembleVotingPolicy(BasePolicy):
+    """Votes on the deterministic actions of K policies: by majority, or by geometric median for Box actions.
+
+    The members are held and not copied, so the ensemble follows their further training.
+
+    :param members: SB3 models or policies with equal spaces.
+    :param vote: For Box actions, ``"geometric_median"``, or ``"mean"`` or ``"trimmed_mean"``, which certify nothing.
+    :param trim: How many actions ``"trimmed_mean"`` drops at each end; 1 by default.
+    """
+
+    def __init__(
+        self, members: Sequence[BaseAlgorithm | BasePolicy], vote: str = "geometric_median", trim: int | None = None
+    ) -> None:
+        policies = _policies(members)
+        super().__init__(policies[0].observation_space, policies[0].action_space)
+        if canonical(vote) not in get_args(votes.ContinuousVote):
+            raise unknown("vote", vote, get_args(votes.ContinuousVote))
+        if trim is not None and not 0 <= 2 * trim < len(policies):
+            raise ValueError(f"trim={trim} must be at least 0 and less than half of the {len(policies)} members")
+        self.members = nn.ModuleList(policies)
+        self.vote: Any = canonical(vote)
+        self.trim = trim
+        self._find_voters()
+        space = self.action_space
+        if isinstance(space, spaces.Box):
+            self._low, self._high = space.low.ravel(), space.high.ravel()
+            diameter = float(np.linalg.norm(self._high.astype(np.float64) - self._low))
+            rounding = float(np.finfo(np.float32).eps * np.linalg.norm(np.maximum(abs(self._low), abs(self._high))))
+            self._slack = len(policies) * (geometry.GEOMETRIC_MEDIAN_ERROR * diameter + rounding)
+        else:
+            sizes = np.full(space.shape, 2) if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
+            self._sizes = np.ravel(space.n if sizes is None else sizes).astype(np.int64)  # type: ignore[attr-defined]
+            self._start = np.ravel(getattr(space, "start", 0))
+
+    def _find_voters(self) -> None:
+        self._voters = [Voter(member) for member in self.members]  # type: ignore[arg-type]
+        self._all_mlps = all(voter.mlp for voter in self._voters)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """``to`` and its relatives end up here, and may take members out of the kernels' reach."""
+        super()._apply(*args, **kwargs)
+        self._find_voters()
+        return self
+
+    def ballots(self, observation: Any) -> tuple[np.ndarray, np.ndarray, bool]:
+        """The members' (K, N, C) actions, where each of them votes (K, N), and whether a batch was given."""
+        shape, box = self.observation_space.shape, isinstance(self.action_space, spaces.Box)
+        if self._all_mlps and isinstance(observation, np.ndarray) and shape in (observation.shape, observation.shape[1:]):
+            batched = observation.shape != shape
+            inputs = np.ascontiguousarray(observation, np.float32).reshape(len(observation) if batched else 1, -1)
+            outputs = np.array([voter.outputs(inputs) for voter in self._voters])
+            finite = np.isfinite(outputs)
+            voting = np.ones(outputs.shape[:2], bool) if finite.all() else finite.all(axis=2)
+            if box:
+                return np.minimum(np.maximum(outputs, self._low), self._high), voting, batched
+            return outputs.argmax(axis=2, keepdims=True), voting, batched
+
+        tensor, batched = self.obs_to_tensor(observation)
+        arrays = _to_numpy(tensor)
+        if self._all_mlps:
+            return *self.ballots(arrays)[:2], batched
+        n_states = len(next(iter(arrays.values())) if isinstance(arrays, dict) else arrays)
+        actions = np.array([voter.actions(arrays, n_states) for voter in self._voters], dtype=np.float64)
+        voting = np.isfinite(actions).all(axis=2)
+        if box:
+            return actions, voting, batched
+        # SB3's own policies count from 0 whatever the space's start is; ours add it.
+        offsets = [self._start * isinstance(member, MlpPolicy | EnsembleVotingPolicy) for member in self.members]
+        indices = np.nan_to_num(actions).astype(np.int64) - np.array(offsets)[:, None]
+        return indices, voting & ((indices >= 0) & (indices < self._sizes)).all(axis=2), batched
+
+    def _decide(self, actions: np.ndarray, voting: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        if isinstance(self.action_space, spaces.Box):
+            centre = votes.centre(actions, voting, self.vote, self.trim)
+            return np.minimum(np.maximum(centre, self._low), self._high).astype(self.action_space.dtype), None
+        winners, tolerance = votes.majority(actions, voting, self._sizes)
+        return winners + self._start, tolerance
+
+    def _shaped(self, actions: np.ndarray, batched: bool) -> np.ndarray:
+        shape = self.action_space.shape or ()
+        return actions.reshape((len(actions), *shape) if batched else shape)
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: np.ndarray | None = None, deterministic: bool = True
+    ) -> tuple[np.ndarray, Any]:
+        """The vote. It is on deterministic actions whatever `deterministic` says."""
+        actions, voting, batched = self.ballots(observation)
+        return self._shaped(self._decide(actions, voting)[0], batched), state
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
+        return th.as_tensor(self.predict(_to_numpy(observation))[0], device=self.device)
+
+    forward = _predict
+
+    def certify(self, observation: Any, n_byzantine: int = 1) -> Certificate:
+        """The vote, and what `n_byzantine` attackers could have done to it or could still do."""
+        if n_byzantine < 0 or n_byzantine % 1:
+            raise ValueError(f"n_byzantine={n_byzantine} must be a whole number, at least 0")
+        ballots, voting, batched = self.ballots(observation)
+        actions, tolerance, radius = self.judge(ballots, voting, n_byzantine)
+        shape = (-1,) if batched else ()
+        return Certificate(self._shaped(actions, batched), tolerance.reshape(shape), radius.reshape(shape))
+
+    def judge(self, actions: np.ndarray, voting: np.ndarray, n_byzantine: int) -> Certificate:
+        """The certificate for the result of `ballots`, with (N, C) actions."""
+        chosen, tolerance = self._decide(actions, voting)
+        if tolerance is None and self.vote == "geometric_median":
+            tolerance = np.maximum(voting.sum(axis=0) - len(actions) // 2 - 1, -1)
+            radius = votes.radius(actions, voting, chosen, n_byzantine, self._slack)
+        else:
+            tolerance = voting.all(axis=0) - 1 if tolerance is None else tolerance
+            radius = np.where(tolerance >= n_byzantine, 0.0, np.inf)
+        return Certificate(chosen, tolerance, radius)
+
+    def save(self, path: archive.File) -> None:
+        """Write a zip that holds names, numbers and tensors. Only custom classes are pickled."""
+        entries: dict[str, Any] = {}
+        data = {"layout": layout.flatten(self, entries), "settings": codec.encode_entries(entries)}
+        archive.write(path, "EnsembleVotingPolicy", data, {"policy": self.state_dict()})
+
+    @classmethod
+    def load(  # type: ignore[override]
+        cls,
+        path: archive.File,
+        device: th.device | str = "auto",
+        custom_objects: Mapping[str, Any] | None = None,
+        allow_pickle: bool = False,
+    ) -> "EnsembleVotingPolicy":
+        """Load what `save` wrote. This runs no code from the file unless `allow_pickle` is set.
+
+        :param custom_objects: Replacements by name, such as ``features_extractor_class`` for all members or
+            ``2.features_extractor_class`` for one.
+        """
+        data, tensors = archive.read(path, "EnsembleVotingPolicy")
+        given = custom_objects or {}
+        replacements = {
+            name: given[key] for name in data["settings"] for key in (name.partition(".")[2], name) if key in given
+        }
+        entries = codec.decode_entries(data["settings"], replacements, allow_pickle)
+        with seeded(0):
+            ensemble = layout.rebuild(data["layout"], entries, cls)
+        assert isinstance(ensemble, cls)
+        ensemble.load_state_dict(tensors["policy"])
+        return ensemble.to(get_device(device))
+
+
+def _to_numpy(tensor: PyTorchObs) -> Any:
+    if isinstance(tensor, dict):
+        return {name: value.numpy(force=True) for name, value in tensor.items()}
+    return tensor.numpy(force=True)
+
+
+def _policies(members: Sequence[BaseAlgorithm | BasePolicy]) -> list[BasePolicy]:
+    policies = [member.policy if isinstance(member, BaseAlgorithm) else member for member in members]
+    if not policies or not all(isinstance(policy, BasePolicy) for policy in policies):
+        raise ValueError("An ensemble needs a list of at least one SB3 model or policy")
+    for index, policy in enumerate(policies):
+        for name in ("observation_space", "action_space"):
+            if getattr(policy, name) != getattr(policies[0], name):
+                raise ValueError(
+                    f"Member {index}'s {name} is {getattr(policy, name)}, but member 0's is "
+                    f"{getattr(policies[0], name)}: members must be trained on equal spaces"
+                )
+    normalizers = [member.get_vec_normalize_env() for member in members if isinstance(member, BaseAlgorithm)]
+    if len({id(env.obs_rms) if env and env.norm_obs else None for env in normalizers}) > 1:
+        raise ValueError(
+            "The members were trained with different VecNormalize statistics, so no observation suits them all: "
+            "train them with one frozen VecNormalize, or with none"
+        )
+    return policies

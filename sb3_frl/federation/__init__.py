@@ -1,0 +1,1 @@
+"""The server: one round, its messages, its groups and its steps."""

@@ -1,0 +1,45 @@
+"""All that crosses between the server and its agents."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_NOTHING = np.empty(0, np.float32)
+
+
+class Broadcast(NamedTuple):
+    """What the server sends to the agents of one group."""
+
+    round: int
+    group: int
+    #: The agents that are asked to reply.
+    agents: tuple[int, ...]
+    #: (d,) float32: the parameters that learn, flat and in the order of ``policy.parameters()``.
+    parameters: np.ndarray
+    #: The policy's frozen parameters and buffers, flat. Usually empty.
+    constants: np.ndarray = _NOTHING
+    #: Episodes to play.
+    batch_size: int = 1
+    #: SB3's ``progress_remaining`` at the start and the end of the round.
+    progress: tuple[float, float] = (1.0, 1.0)
+
+
+class Reply(NamedTuple):
+    """What an agent sends back. All but the update is for logs only."""
+
+    agent: int
+    round: int
+    #: (d,): points uphill.
+    update: np.ndarray
+    n_steps: int = 0
+    #: One entry for each episode. An entry of length 0 is padding, which keeps the message's size fixed.
+    returns: np.ndarray = _NOTHING
+    lengths: np.ndarray = _NOTHING
+
+
+class Fault(NamedTuple):
+    """Why an agent did not reply."""
+
+    agent: int
+    cause: str
+    traceback: str = ""

@@ -1,0 +1,120 @@
+"""Server steps: how a group's aggregate changes its parameters."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple, Protocol
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from sb3_frl import rng
+from sb3_frl.federation.messages import Broadcast
+from sb3_frl.registry import Registry, options
+
+
+class Learner(Protocol):
+    """A group's parameters and their optimiser."""
+
+    def parameters(self) -> np.ndarray: ...
+
+    def constants(self) -> np.ndarray: ...
+
+    def ascend(self, direction: np.ndarray, progress_remaining: float) -> bool:
+        """Take one step. If it would make anything non-finite, change nothing and return False."""
+
+
+class Correction(NamedTuple):
+    """Two gradients from the same episodes, which the server played at the current parameters."""
+
+    current: np.ndarray
+    #: At the round's first parameters, importance-weighted.
+    start: np.ndarray
+    mean_ratio: float
+    n_steps: int
+
+
+class ServerAgent(Protocol):
+    """The server's own access to an environment."""
+
+    def update(self, broadcast: Broadcast) -> tuple[np.ndarray, int]:
+        """What an honest agent would send, and the env steps that it took."""
+
+    def correction(self, current: Broadcast, start: np.ndarray, draw: int, per_episode: bool) -> Correction: ...
+
+
+@dataclass
+class StepReport:
+    #: Optimiser steps taken, and those skipped because they would have made parameters non-finite.
+    taken: int = 0
+    skipped: int = 0
+    #: Env steps of the server.
+    n_steps: int = 0
+
+    def count(self, succeeded: bool) -> None:
+        self.taken += succeeded
+        self.skipped += not succeeded
+
+
+@options
+class Plain:
+    """One optimiser step along the aggregate."""
+
+    needs_env: ClassVar[bool] = False
+
+    def __call__(
+        self, learner: Learner, aggregate: np.ndarray | None, broadcast: Broadcast, server: ServerAgent | None, key: int
+    ) -> StepReport:
+        """`aggregate` is None if no row survived."""
+        report = StepReport()
+        if aggregate is not None:
+            report.count(learner.ascend(aggregate, broadcast.progress[0]))
+        return report
+
+
+@options
+class Scsg(Plain):
+    """A geometric number of steps along g(current) - g_weighted(start) + aggregate (Fan et al., 2021).
+
+    :param batch_size: b, the episodes that the server plays for each step.
+    :param ratio: Importance ratios for each ``"step"``, as in Fan's code, or for each ``"episode"``, as on the slides.
+    :param max_drift: Stop, before stepping, once the mean per-step ratio is further than this from 1.
+    """
+
+    needs_env = True
+
+    batch_size: PositiveInt = 4
+    ratio: Literal["step", "episode"] = "step"
+    max_drift: PositiveFloat | None = 0.005
+
+    def _count(self, broadcast: Broadcast, key: int) -> int:
+        return int(rng.generator(key).geometric(self.batch_size / (broadcast.batch_size + self.batch_size)))
+
+    def __call__(
+        self, learner: Learner, aggregate: np.ndarray | None, broadcast: Broadcast, server: ServerAgent | None, key: int
+    ) -> StepReport:
+        assert server is not None
+        report = StepReport()
+        for draw in range(self._count(broadcast, key)):
+            current = broadcast._replace(parameters=learner.parameters(), batch_size=self.batch_size)
+            correction = server.correction(current, broadcast.parameters, draw, self.ratio == "episode")
+            report.n_steps += correction.n_steps
+            if aggregate is None:
+                direction = correction.current
+            elif self.max_drift is None or abs(correction.mean_ratio - 1) <= self.max_drift:
+                direction = correction.current - correction.start + aggregate
+            else:
+                break
+            report.count(learner.ascend(direction, broadcast.progress[0]))
+        return report
+
+
+@options
+class Svrpg(Scsg):
+    """The same steps, a fixed number of times (Papini et al., 2018)."""
+
+    n_steps: PositiveInt = 3
+
+    def _count(self, broadcast: Broadcast, key: int) -> int:
+        return self.n_steps
+
+
+SERVER_STEPS: Registry[Plain] = Registry("server_step", {"plain": Plain, "scsg": Scsg, "svrpg": Svrpg})

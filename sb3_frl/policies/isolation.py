@@ -1,0 +1,50 @@
+"""Running torch and SB3 code reproducibly, and leaving their global state as it was."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch as th
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Torch's sums depend on its thread count, and its idle threads spin on the cores where agents run."""
+    threads = th.get_num_threads()
+    if threads > 1:
+        th.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            th.set_num_threads(threads)
+
+
+@contextmanager
+def unvalidated() -> Iterator[None]:
+    """Let NaN pass through torch's distributions, to be screened at the server. It is faster too."""
+    validates = th.distributions.Distribution._validate_args
+    th.distributions.Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        th.distributions.Distribution.set_default_validate_args(validates)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators, which SB3 draws from, for the length of the block."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = range(th.cuda.device_count()) if th.cuda.is_initialized() else []
+    try:
+        with th.random.fork_rng(devices), one_thread():
+            random.seed(seed)
+            np.random.seed(seed)
+            th.default_generator.manual_seed(seed)
+            for device in devices:
+                th.cuda.default_generators[device].manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

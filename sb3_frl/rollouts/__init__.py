@@ -1,0 +1,1 @@
+"""Playing episodes and turning them into policy gradients: the estimators and the two engines."""

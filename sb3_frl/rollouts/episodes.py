@@ -1,0 +1,71 @@
+"""What an engine does. Every estimator is a weighted sum of grad log pi: the engine plays and sums."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from sb3_frl.federation.messages import Broadcast
+from sb3_frl.kernels.simd import LANES
+
+
+def padded(count: int) -> int:
+    return -(-count // LANES) * LANES
+
+
+@dataclass
+class Episodes:
+    """The episodes of some agents. Axes: T time, E episodes (`batch_size` for each agent in turn, then padding)."""
+
+    agents: Sequence[int]
+    batch_size: int
+    #: Flat float32: a (T, E) array and a spare vector. It holds rewards until an estimator turns them into weights.
+    buffer: np.ndarray
+    #: float32: E lengths and a spare vector.
+    lengths: np.ndarray
+    #: The returns to report, one for each real episode.
+    returns: np.ndarray
+    n_times: int
+    width: int
+    #: Observations and actions, in the engine's own layout.
+    tape: Any
+
+    @property
+    def values(self) -> np.ndarray:
+        """The (T, E) view of `buffer`."""
+        return self.buffer[: self.n_times * self.width].reshape(self.n_times, self.width)
+
+    def by_agent(self, per_episode: np.ndarray) -> np.ndarray:
+        return per_episode[: len(self.agents) * self.batch_size].reshape(-1, self.batch_size)
+
+    def alive(self) -> np.ndarray:
+        """(T, E): which steps took place."""
+        return np.arange(self.n_times, dtype=np.float32)[:, None] < self.lengths[: self.width]
+
+
+class EnvError(Exception):
+    """One agent's environment raised. The cause is chained."""
+
+    def __init__(self, agent: int) -> None:
+        super().__init__(agent)
+        self.agent = agent
+
+
+class Engine(Protocol):
+    def play(self, broadcast: Broadcast, agents: Sequence[int], key: int, conduct: Mapping[int, str]) -> Episodes:
+        """Play each agent's episodes, which depend on nothing but the parameters, `key` and the agent's id.
+
+        `conduct` names how some agents misbehave. The result is valid until this thread plays again.
+        """
+
+    def gradients(self, parameters: np.ndarray, episodes: Episodes) -> np.ndarray:
+        """(agents, d): each agent's sum of weight times grad log pi."""
+
+    def log_probs(self, parameters: np.ndarray, episodes: Episodes) -> np.ndarray:
+        """log pi of the steps that took place, up to a constant, in the order of ``values[alive()]``."""
+
+    def agents_per_block(self, batch_size: int) -> int:
+        """How many agents are best played together."""
+
+    def close(self) -> None: ...

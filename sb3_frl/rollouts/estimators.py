@@ -1,0 +1,68 @@
+"""Estimators: each turns the rewards of `Episodes` into the weights of grad log pi, in place."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from sb3_frl.kernels import returns
+from sb3_frl.registry import Registry, options
+from sb3_frl.rollouts.episodes import Episodes
+
+
+class Estimator:
+    min_batch_size: ClassVar[int] = 1
+
+    def __call__(self, episodes: Episodes, gamma: float) -> None:
+        returns.reward_to_go(episodes.buffer, episodes.n_times, episodes.width, episodes.lengths, gamma)
+        self.weigh(episodes)
+
+    def weigh(self, episodes: Episodes) -> None:
+        """Turn reward-to-go into weights."""
+        raise NotImplementedError
+
+
+@options
+class Reinforce(Estimator):
+    """The episode's discounted return minus a constant, over B (Fang et al., 2025, Eq. 2)."""
+
+    constant: float = 0.0
+
+    def weigh(self, episodes: Episodes) -> None:
+        episodes.values[...] = episodes.alive() * ((episodes.values[0] - self.constant) / episodes.batch_size)
+
+
+@options
+class Gpomdp(Estimator):
+    """The discounted reward-to-go, over B."""
+
+    def weigh(self, episodes: Episodes) -> None:
+        episodes.values[...] /= episodes.batch_size
+
+
+@options
+class Whitened(Estimator):
+    """Reward-to-go standardised within each episode, over the agent's steps, as in Fan's code."""
+
+    def weigh(self, episodes: Episodes) -> None:
+        scales = np.zeros(episodes.width, np.float32)
+        episodes.by_agent(scales)[...] = 1 / episodes.by_agent(episodes.lengths).sum(axis=1, keepdims=True)
+        returns.standardise_episodes(episodes.buffer, episodes.n_times, episodes.width, episodes.lengths, scales)
+
+
+@options
+class Baseline(Estimator):
+    """Reward-to-go minus its mean at that time step, over its root mean square and the agent's steps.
+
+    When all of an agent's episodes earn the same it sends exactly zero, so a solved task stays solved.
+    """
+
+    min_batch_size = 2
+
+    def weigh(self, episodes: Episodes) -> None:
+        n_agents = len(episodes.agents)
+        returns.standardise_times(episodes.buffer, episodes.width, episodes.lengths, n_agents, episodes.batch_size)
+
+
+ESTIMATORS: Registry[Estimator] = Registry(
+    "estimator", {"reinforce": Reinforce, "gpomdp": Gpomdp, "whitened": Whitened, "baseline": Baseline}
+)

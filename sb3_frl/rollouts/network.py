@@ -1,0 +1,85 @@
+"""The policy as the general engine uses it: outputs to sample from, and log-probabilities to differentiate."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from sb3_frl.policies.mlp import Mlp, as_mlp
+from sb3_frl.policies.vectors import Flat, split
+from sb3_frl.rollouts.pools import Observations, select
+
+#: Observation values in one backward pass, which bounds the memory that images need.
+_CHUNK_VALUES = 1 << 21
+_CHUNK_STEPS = 4096
+
+
+def trainable_mlp(policy: ActorCriticPolicy, learning: Flat) -> Mlp | str:
+    """The policy's layout if the kernels can run it from the broadcast's vector, or the reason why not."""
+    found = as_mlp(policy)
+    if isinstance(found, str):
+        return found
+    same = [id(tensor) for tensor in found[1].tensors] == [id(tensor) for tensor in learning.tensors]
+    return found[0] if same else "some of the policy's parameters are frozen"
+
+
+class Network:
+    """Owns a copy of the policy, always in evaluation mode, so that it is a fixed function within a round."""
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        self._policy = policy
+        self._learning, self._constants = split(policy)
+        mlp = trainable_mlp(policy, self._learning)
+        self._mlp = None if isinstance(mlp, str) else mlp
+        self._discrete = isinstance(policy.action_space, spaces.Discrete)
+        self._gaussian = isinstance(policy.action_space, spaces.Box)
+        n_values = spaces.flatdim(policy.observation_space)
+        self._chunk = max(1, min(_CHUNK_STEPS, _CHUNK_VALUES // n_values))
+
+    @property
+    def rows_are_independent(self) -> bool:
+        """Whether a row's outputs are the same bits in any batch. Torch does not promise that."""
+        return self._mlp is not None
+
+    def load(self, parameters: np.ndarray, constants: np.ndarray | None = None) -> None:
+        self._parameters = parameters
+        self._learning.write(parameters)
+        if constants is not None:
+            self._constants.write(constants)
+        self._deviation = np.exp(parameters[: self._mlp.n_outputs]) if self._mlp and self._gaussian else None
+
+    def outputs(self, observations: Observations) -> tuple[np.ndarray, np.ndarray | None]:
+        """The logits; or the mean actions and their deviations."""
+        if self._mlp is not None:
+            assert isinstance(observations, np.ndarray)
+            inputs = observations.astype(np.float32, copy=False).reshape(len(observations), -1)
+            return self._mlp.outputs(self._parameters, inputs), self._deviation
+        with th.no_grad():
+            law = self._policy.get_distribution(self._policy.obs_to_tensor(observations)[0]).distribution
+        if isinstance(law, th.distributions.Normal):
+            return law.loc.numpy(force=True), law.scale.numpy(force=True)
+        parts = law if isinstance(law, list) else [law]
+        return th.cat([part.logits for part in parts], dim=1).numpy(force=True), None
+
+    def _log_probs(self, observations: Observations, actions: np.ndarray, steps: np.ndarray) -> Iterator[th.Tensor]:
+        for start in range(0, len(steps), self._chunk):
+            chunk = steps[start : start + self._chunk]
+            law = self._policy.get_distribution(self._policy.obs_to_tensor(select(observations, chunk))[0])
+            taken = th.as_tensor(actions[chunk], device=self._policy.device)
+            yield law.log_prob(taken.flatten() if self._discrete else taken)
+
+    def log_probs(self, observations: Observations, actions: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        with th.no_grad():
+            return th.cat(list(self._log_probs(observations, actions, steps))).numpy(force=True)
+
+    def gradient(self, observations: Observations, actions: np.ndarray, steps: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The sum over the chosen steps of weight times grad log pi."""
+        total = th.zeros(self._learning.size, device=self._policy.device)
+        chunks = th.as_tensor(weights, device=total.device).split(self._chunk)
+        with th.enable_grad():
+            for log_probs, chunk in zip(self._log_probs(observations, actions, steps), chunks, strict=False):
+                parts = th.autograd.grad(log_probs, self._learning.tensors, chunk, materialize_grads=True)
+                total += th.cat([part.flatten() for part in parts])
+        return total.numpy(force=True)

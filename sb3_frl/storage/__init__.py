@@ -1,0 +1,1 @@
+"""Files: saved models and YAML. Reading one runs no code from it."""

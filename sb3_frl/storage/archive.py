@@ -1,0 +1,68 @@
+"""The saved file: an SB3-style zip of ``data`` (JSON) and ``.pth`` files that hold only tensors and numbers."""
+
+import io
+import json
+import os
+import pickle
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import stable_baselines3
+import torch as th
+
+import sb3_frl
+from sb3_frl import limits
+from sb3_frl.storage.files import write_atomically
+
+FORMAT_VERSION = 1
+
+File = str | os.PathLike | io.BufferedIOBase
+
+
+def write(path: File, kind: str, data: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
+    """A path with no suffix gets ``.zip``."""
+    content = io.BytesIO()
+    header = {"format_version": FORMAT_VERSION, "kind": kind, "sb3_frl_version": sb3_frl.__version__}
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr("data", json.dumps({**header, **data}, indent=1))
+        archive.writestr("_stable_baselines3_version", stable_baselines3.__version__)
+        for name, value in tensors.items():
+            with archive.open(f"{name}.pth", "w", force_zip64=True) as file:
+                th.save(value, file)
+    if isinstance(path, str | os.PathLike):
+        path = Path(path)
+        write_atomically(path if path.suffix else path.with_suffix(".zip"), content.getvalue())
+    else:
+        path.write(content.getvalue())
+
+
+def read(path: File, *kinds: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The data and the tensors of a file of one of the given kinds. ``.zip`` may be left out of a path."""
+    if isinstance(path, str | os.PathLike) and not Path(path).is_file() and Path(f"{path}.zip").is_file():
+        path = f"{path}.zip"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            limits.ARCHIVE_BYTES.check(sum(entry.file_size for entry in archive.infolist()))
+            data = json.loads(archive.read("data"))
+            _check_header(path, data, kinds)
+            names = [name for name in archive.namelist() if name.endswith(".pth")]
+            tensors = {name[:-4]: th.load(io.BytesIO(archive.read(name)), "cpu", weights_only=True) for name in names}
+    except (zipfile.BadZipFile, zlib.error, json.JSONDecodeError, KeyError, EOFError, RuntimeError) as error:
+        raise ValueError(f"{path} is truncated or not a saved model ({type(error).__name__}): copy it again") from None
+    except pickle.UnpicklingError:
+        raise ValueError(f"{path} holds more than tensors where only tensors belong: do not trust it") from None
+    return data, tensors
+
+
+def _check_header(path: File, data: Any, kinds: tuple[str, ...]) -> None:
+    if not isinstance(data, dict) or not isinstance(data.get("format_version"), int):
+        raise ValueError(f"{path} was not saved by sb3-frl: load it with the class that saved it, such as PPO.load")
+    if data["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format {data['format_version']}, but this sb3-frl reads up to {FORMAT_VERSION}: upgrade sb3-frl"
+        )
+    if data["kind"] not in kinds:
+        raise ValueError(f"{path} holds a {data['kind']}: load it with {data['kind']}.load")

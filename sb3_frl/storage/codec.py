@@ -1,0 +1,123 @@
+"""Settings as JSON. What is not built in is pickled, and unpickled only with the user's consent."""
+
+import base64
+import os
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
+
+from sb3_frl import limits
+from sb3_frl.storage.names import CLASSES, NAMES
+
+_TAG = ":type:"
+
+#: Objects that are stored as their constructor's arguments, and the attributes that hold those.
+_OBJECTS: dict[type, dict[str, str]] = {
+    spaces.Box: {"low": "low", "high": "high", "dtype": "dtype"},
+    spaces.Discrete: {"n": "n", "start": "start", "dtype": "dtype"},
+    spaces.MultiDiscrete: {"nvec": "nvec", "start": "start", "dtype": "dtype"},
+    spaces.MultiBinary: {"n": "n"},
+    LinearSchedule: {"start": "start", "end": "end", "end_fraction": "end_fraction"},
+    NormalActionNoise: {"mean": "_mu", "sigma": "_sigma"},
+    OrnsteinUhlenbeckActionNoise: {"mean": "_mu", "sigma": "_sigma", "theta": "_theta", "dt": "_dt"},
+}
+_BY_NAME = {cls.__name__: cls for cls in _OBJECTS}
+
+
+class NotBuiltInError(Exception):
+    pass
+
+
+def encode(value: Any) -> Any:
+    """Plain JSON values for built-in things. Raises `NotBuiltInError` for anything else."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, os.PathLike | np.dtype):
+        return str(value)
+    if isinstance(value, list):
+        return [encode(item) for item in value]
+    if type(value) is tuple:
+        return {_TAG: "tuple", "items": encode(list(value))}
+    if isinstance(value, dict) and all(isinstance(key, str) and key != _TAG for key in value):
+        return {key: encode(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        flat = value.ravel()
+        items = flat[:1] if len(flat) and (flat == flat[0]).all() else flat
+        return {_TAG: "array", "dtype": str(value.dtype), "shape": list(value.shape), "items": items.tolist()}
+    if isinstance(value, type) and value in NAMES:
+        return {_TAG: "class", "name": NAMES[value]}
+    if type(value) is spaces.Dict:
+        return {_TAG: "Dict", "items": [[key, encode(space)] for key, space in value.spaces.items()]}
+    if type(value) in (FloatSchedule, ConstantSchedule):
+        return encode(value.value_schedule if isinstance(value, FloatSchedule) else value.val)
+    if (type(value).__module__, type(value).__name__) == ("rl_zoo3.utils", "SimpleLinearSchedule"):
+        return encode(LinearSchedule(value(1.0), 0.0, 1.0))
+    if type(value) in _OBJECTS:
+        arguments = {name: encode(getattr(value, attribute)) for name, attribute in _OBJECTS[type(value)].items()}
+        return {_TAG: type(value).__name__, **arguments}
+    raise NotBuiltInError(value)
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [decode(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kind, fields = value.get(_TAG), {key: decode(item) for key, item in value.items() if key != _TAG}
+    if kind is None:
+        return fields
+    if kind == "tuple":
+        return tuple(fields["items"])
+    if kind == "array":
+        limits.ARRAY_VALUES.check(int(np.prod(fields["shape"], dtype=object)))
+        return np.resize(np.array(fields["items"], fields["dtype"]), fields["shape"])
+    if kind == "class":
+        return CLASSES[fields["name"]]
+    if kind == "Dict":
+        return spaces.Dict([tuple(pair) for pair in fields["items"]])
+    return _BY_NAME[kind](**fields)
+
+
+def encode_entries(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Encode each entry, pickling those that are not built in. One that cannot be pickled is only marked."""
+    encoded = {}
+    for name, value in entries.items():
+        try:
+            encoded[name] = encode(value)
+        except NotBuiltInError:
+            try:
+                encoded[name] = {_TAG: "pickle", "base64": base64.b64encode(cloudpickle.dumps(value)).decode()}
+            except Exception:
+                encoded[name] = {_TAG: "pickle", "base64": None}
+    return encoded
+
+
+def decode_entries(encoded: Mapping[str, Any], replacements: Mapping[str, Any], allow_pickle: bool) -> dict[str, Any]:
+    """Decode the entries, taking from `replacements` those that it has."""
+    entries = {}
+    for name, value in encoded.items():
+        if name in replacements:
+            entries[name] = replacements[name]
+        elif not isinstance(value, dict) or value.get(_TAG) != "pickle":
+            try:
+                entries[name] = decode(value)
+            except (KeyError, TypeError, AssertionError, RecursionError) as error:
+                raise ValueError(f"The saved {name!r} is damaged or from a newer sb3-frl ({error!r})") from None
+        elif value["base64"] is None:
+            raise ValueError(f"The file's {name!r} could not be saved: pass custom_objects={{{name!r}: ...}}")
+        elif not allow_pickle:
+            raise ValueError(
+                f"The file's {name!r} is a pickled custom object, and unpickling runs code from the file: "
+                f"pass custom_objects={{{name!r}: ...}}, or allow_pickle=True if you trust the file"
+            )
+        else:
+            entries[name] = pickle.loads(base64.b64decode(value["base64"]))
+    return entries
