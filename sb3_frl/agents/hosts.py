@@ -6,7 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Protocol
+from typing import Any, Protocol
 
 import cloudpickle
 
@@ -43,7 +43,8 @@ class Host(Protocol):
 
     def start(self, pickled_team: bytes) -> Future: ...
 
-    def submit(self, job: Job) -> Future: ...
+    def submit(self, job: Any) -> Future:
+        """Call ``work(job)`` on what was installed."""
 
     def unavailable(self) -> str | None:
         """Why a start that is under way cannot succeed, if that is known."""

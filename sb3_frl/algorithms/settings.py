@@ -16,6 +16,11 @@ DEFAULT_AGENTS = 30
 _VERBATIM = ("tensorboard_log", "cluster", "server_env", "resources")
 
 
+def usual_attackers(n_agents: int) -> int:
+    """30%, as in both papers."""
+    return max(3 * n_agents // 10, 1)
+
+
 def _rate(value: Any) -> Any:
     if value is None or callable(value) or (isinstance(value, int | float) and 0 <= value < math.inf):
         return value
@@ -90,7 +95,7 @@ class Settings:
             return 0
         if isinstance(self.placement, list):
             return len(self.placement)
-        return max(3 * self.agent_count // 10, 1) if self.n_byzantine is None else self.n_byzantine
+        return usual_attackers(self.agent_count) if self.n_byzantine is None else self.n_byzantine
 
 
 @options

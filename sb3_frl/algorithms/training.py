@@ -57,17 +57,24 @@ class TrainingLoop(FederationCore):
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = self._scheduled_rounds = 0
             self._group_steps = [0] * len(self.groups)
-        steps = self.default_timesteps if total_timesteps is None else int(total_timesteps)
-        rounds = self.n_rounds or (DEFAULT_ROUNDS if steps is None else None)
-        budget = Budget(rounds and rounds + self._scheduled_rounds, None if steps is None else steps + self.num_timesteps)
+        budget = self._new_budget(total_timesteps, self._scheduled_rounds, self.num_timesteps)
         return self._train(budget, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
-    def resume(self, callback: MaybeCallback = None, log_interval: int | None = 1, progress_bar: bool = False) -> Self:
-        """Finish the last ``learn()`` call, after an interruption or from a checkpoint, with its own schedules."""
+    def resume(
+        self, callback: MaybeCallback = None, log_interval: int | None = 1, progress_bar: bool = False, new_budget: bool = False
+    ) -> Self:
+        """Finish the last ``learn()`` call, after an interruption or from a checkpoint, with its own schedules.
+
+        :param new_budget: Go on until the run as a whole has `n_rounds` rounds, or the config's ``n_timesteps``.
+        """
         self._require_env()
-        if self._budget == Budget(None, None):
-            return self.learn(callback=callback, log_interval=log_interval, progress_bar=progress_bar)
-        return self._train(self._budget, callback, log_interval, None, False, progress_bar)
+        budget = self._new_budget(None, 0, 0) if new_budget or self._budget == Budget(None, None) else self._budget
+        return self._train(budget, callback, log_interval, None, False, progress_bar)
+
+    def _new_budget(self, total_timesteps: int | None, rounds_done: int, steps_done: int) -> Budget:
+        steps = self.default_timesteps if total_timesteps is None else int(total_timesteps)
+        rounds = self.n_rounds or (DEFAULT_ROUNDS if steps is None else None)
+        return Budget(rounds and rounds + rounds_done, None if steps is None else steps + steps_done)
 
     def _train(
         self, budget: Budget, given: MaybeCallback, log_interval: int | None, tb_log_name: str | None, new_run: bool, bar: bool

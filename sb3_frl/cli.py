@@ -1,0 +1,142 @@
+"""The ``sb3-frl`` command. Heavy imports wait until a command runs, so that ``--help`` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Byzantine-robust federated reinforcement learning.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Progress = Annotated[bool, typer.Option(help="Show a progress bar.")]
+Imports = Annotated[
+    list[str] | None, typer.Option("--import", metavar="MODULE", help="Import a module that registers envs, rules or attacks.")
+]
+AllowPickle = Annotated[bool, typer.Option("--allow-pickle", help="Load custom objects. This runs code from the file.")]
+
+
+def _import(modules: list[str] | None) -> None:
+    if modules:
+        sys.path.insert(0, str(Path.cwd()))
+    for module in modules or []:
+        __import__(module.removesuffix(".py"))
+
+
+@app.command()
+def train(
+    env: Annotated[str | None, typer.Argument(help="A Gymnasium id. Not needed with --resume.")] = None,
+    config: Annotated[str | None, typer.Option("--config", "-c", help="A config file, or a shipped one's name.")] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", "-s", metavar="KEY=VALUE", help="Change a setting, such as attack=trim.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="The run's folder. [default: runs/ENV_N]")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the model in --out.")] = False,
+    checkpoint_every: Annotated[float, typer.Option(min=0, help="Seconds between checkpoints.")] = 30.0,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Write TensorBoard logs to the run's folder.")] = False,
+    progress: Progress = True,
+    allow_pickle: AllowPickle = False,
+    modules: Imports = None,
+) -> None:
+    """Train a model, save it as OUT/model.zip and print its test reward. Ctrl-C saves it too."""
+    from sb3_frl.algorithms.evaluation import evaluate
+    from sb3_frl.experiments import single
+
+    _import(modules)
+    settings = single.parse_overrides(overrides or [])
+    if resume:
+        model, path = single.reopen(out, env, config, settings, allow_pickle)
+    else:
+        model, path = single.start(out, env, config, settings)
+    if tensorboard:
+        model.tensorboard_log = str(path.parent)
+    new_budget = "n_rounds" in settings or "n_timesteps" in settings
+    if not single.train(model, path, checkpoint_every, progress, new_budget):
+        print(f"Interrupted after round {model.num_rounds}. Go on with: {single.resume_command(path)}", file=sys.stderr)
+        raise typer.Exit(130)
+    print(f"Test reward: {evaluate(model):.1f} after {model.num_rounds} rounds and {model.num_timesteps:,} steps")
+    print(f"Saved {path}")
+
+
+@app.command()
+def evaluate(
+    model: Annotated[Path, typer.Argument(help="A saved model or ensemble, or a run's folder.")],
+    env: Annotated[str | None, typer.Option(help="A Gymnasium id. [default: the model's own env]")] = None,
+    episodes: Annotated[int, typer.Option(min=1)] = 10,
+    seed: int = 0,
+    allow_pickle: AllowPickle = False,
+    modules: Imports = None,
+) -> None:
+    """Print a saved model's test reward and, for an ensemble, its certified shares."""
+    from sb3_frl.experiments import single
+
+    _import(modules)
+    results = single.assess(model, env, episodes, seed, allow_pickle)
+    print(f"Test reward: {results.pop('test_reward'):.1f} over {episodes} episodes")
+    for name, share in results.items():
+        print(f"{name}: {share:.3f}")
+
+
+@app.command()
+def sweep(
+    file: Annotated[str, typer.Argument(help="A sweep file, or a shipped one's name.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder for results. Runs that it holds are not repeated.")],
+    workers: Annotated[int | None, typer.Option(min=1, help="Runs at a time. [default: one for each core]")] = None,
+    cluster: Annotated[str | None, typer.Option(help="The address of a Ray cluster to run on.")] = None,
+    with_report: Annotated[bool, typer.Option("--report/--no-report", help="Write the report at the end.")] = True,
+    progress: Progress = True,
+    modules: Imports = None,
+) -> None:
+    """Run a grid of settings over seeds, and write OUT/results.csv and OUT/report.html."""
+    from sb3_frl.experiments import runner
+
+    _import(modules)
+    rows = runner.sweep(file, out, n_workers=workers, cluster=cluster, progress_bar=progress)
+    failed = [row for row in rows if row["error"]]
+    print(f"{len(rows) - len(failed)} of {len(rows)} runs are in {out / 'results.csv'}")
+    if with_report and len(failed) < len(rows):
+        try:
+            report(out)
+        except ImportError as error:
+            print(f"No report was written. {error}", file=sys.stderr)
+    if failed:
+        raise ValueError(f"{len(failed)} runs failed, and the same command tries them again. The first: {failed[0]['error']}")
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(help="A sweep's folder.")]) -> None:
+    """Write results.csv, report.html, figures and tables for a sweep, finished or not."""
+    from sb3_frl.experiments.report import report as write
+
+    print(f"Wrote {write(folder)}")
+
+
+@app.command("list")
+def list_(modules: Imports = None) -> None:
+    """List the rules, attacks, estimators, server steps, configs and sweeps, with their options."""
+    from sb3_frl.experiments.catalogue import catalogue
+
+    _import(modules)
+    print(catalogue())
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, ImportError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    except RuntimeError as error:
+        from sb3_frl.federation.round import TooFewAgentsError
+
+        if isinstance(error, TooFewAgentsError):
+            sys.exit(f"Error: {error}")
+        raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Sweep files, the resumable runner, statistics and the report."""

@@ -1,0 +1,78 @@
+"""RL Zoo with FedPG and Federated in it: ``python -m sb3_frl.zoo train|enjoy``, with the Zoo's own flags."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from sb3_frl.algorithms import configs
+from sb3_frl.algorithms.federated import Federated
+from sb3_frl.algorithms.fedpg import FedPG
+
+#: Each ``--algo``, and the config that it takes if ``--conf-file`` names none.
+_ALGOS = {"fedpg": (FedPG, "fedpg"), "federated": (Federated, "federated_ppo")}
+
+
+def _convert_fedpg(sampled: dict[str, Any]) -> dict[str, Any]:
+    # The Zoo spaces a trial's evaluations by n_timesteps, so a trial must not end sooner, after n_rounds.
+    converted = {name: value for name, value in sampled.items() if name != "one_minus_gamma"}
+    return converted | {"gamma": 1 - sampled["one_minus_gamma"], "n_rounds": None}
+
+
+def _sample_fedpg(trial: Any, *_: Any) -> dict[str, Any]:
+    trial.suggest_float("learning_rate", 3e-4, 3e-2, log=True)
+    trial.suggest_float("one_minus_gamma", 1e-3, 5e-2, log=True)
+    trial.suggest_categorical("batch_size", [4, 8, 16, 32])
+    trial.suggest_categorical("momentum", [0.0, 0.5, 0.8, 0.9])
+    return _convert_fedpg(trial.params)
+
+
+def _convert_federated(sampled: dict[str, Any]) -> dict[str, Any]:
+    return sampled | {"n_rounds": None}
+
+
+def _sample_federated(trial: Any, *_: Any) -> dict[str, Any]:
+    trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
+    trial.suggest_float("server_learning_rate", 0.5, 2.0)
+    trial.suggest_categorical("local_steps", [128, 256, 512, 1024])
+    return _convert_federated(trial.params)
+
+
+def register() -> None:
+    """Add both algorithms to RL Zoo's tables. The Zoo has no plug-in hook."""
+    try:
+        import rl_zoo3
+        from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+    except ImportError as error:
+        raise ImportError('RL Zoo needs an extra: run pip install ".[zoo]" in the sb3-frl checkout') from error
+    rl_zoo3.ALGOS.update({name: algorithm for name, (algorithm, _) in _ALGOS.items()})
+    HYPERPARAMS_SAMPLER.update(fedpg=_sample_fedpg, federated=_sample_federated)
+    HYPERPARAMS_CONVERTER.update(fedpg=_convert_fedpg, federated=_convert_federated)
+
+
+def _with_defaults(command: str, flags: list[str]) -> list[str]:
+    """Make ``fedpg`` the default algorithm, and let ``--conf-file`` be left out or name a shipped config."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--algo", default="fedpg")
+    parser.add_argument("-conf", "--conf-file", "--conf")
+    known, rest = parser.parse_known_args(flags)
+    config = known.conf_file or (_ALGOS[known.algo][1] if command == "train" and known.algo in _ALGOS else None)
+    if config and not Path(config).is_file() and config.removesuffix(".yml") in configs.names():
+        config = str(configs.locate(config))
+    return [*rest, "--algo", known.algo, *(["--conf-file", config] if config else [])]
+
+
+def main() -> None:
+    command, *flags = sys.argv[1:] or [""]
+    if command not in ("train", "enjoy"):
+        sys.exit("Usage: python -m sb3_frl.zoo train|enjoy [the Zoo's flags]")
+    register()
+    from rl_zoo3.enjoy import enjoy
+    from rl_zoo3.train import train
+
+    sys.argv[1:] = _with_defaults(command, flags)
+    (train if command == "train" else enjoy)()
+
+
+if __name__ == "__main__":
+    main()
