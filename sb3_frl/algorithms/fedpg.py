@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -34,7 +35,7 @@ class FedPG(Shell):
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or an ``ActorCriticPolicy`` class.
     :param env: An id, a factory, a Gymnasium env, a ``VecEnv``, or a list with one id, factory or env per agent.
-    :param learning_rate: The server's rate, or a schedule.
+    :param learning_rate: The server's rate, or a schedule. By default 0.01 / sqrt(1 + round / 5).
     :param batch_size: Episodes per agent and round, or (least, most) to draw it each round.
     :param horizon: The most steps of an episode, besides the env's own time limit.
     :param n_agents: Agents in all: 30, or the length of the list of envs.
@@ -73,7 +74,7 @@ class FedPG(Shell):
         self,
         policy: str | type[ActorCriticPolicy],
         env: Any,
-        learning_rate: float | str | Schedule = 1e-2,
+        learning_rate: float | str | Schedule | None = None,
         *,
         gamma: float = 0.99,
         batch_size: int | tuple[int, int] = 16,
@@ -130,6 +131,13 @@ class FedPG(Shell):
     def _policy_aliases(self) -> Mapping[str, type[BasePolicy]]:
         return self.policy_aliases
 
+    def _rate(self, progress_remaining: float) -> float:
+        """The default falls with the round and not with progress, so it is the same however training is split up."""
+        rate = self.learning_rate
+        if rate is None:
+            return 0.01 / math.sqrt(1 + self.num_rounds / 5)
+        return float(rate(progress_remaining) if callable(rate) else rate)
+
     def _momentum_factor(self) -> float:
         default = 0.0 if self._filters_as_fan else DEFAULT_MOMENTUM
         return default if self.settings.momentum is None else self.settings.momentum
@@ -144,15 +152,19 @@ class FedPG(Shell):
             raise ValueError("SB3's policies ignore a discrete space's start: subclass sb3_frl.policies.MlpPolicy")
         if self.settings.device == "auto" and self.policy_class is MlpPolicy and "features_extractor_class" not in self.policy_kwargs:
             self.device = th.device("cpu")
-        self._setup_lr_schedule()
+        model = weakref.proxy(self)  # no cycle, so that a dropped model frees its workers at once
+        self.lr_schedule = lambda progress_remaining: model._rate(progress_remaining)
         super()._setup_model()
 
     def _make_group(self) -> tuple[BasePolicy, GradientLearner]:
         arguments = copy.deepcopy(self.policy_kwargs)
-        policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **arguments).to(self.device)
+        policy = self.policy_class(self.observation_space, self.action_space, self.policy_class._dummy_schedule, **arguments).to(self.device)
         assert isinstance(policy, ActorCriticPolicy)
-        model = weakref.proxy(self)  # no cycle, so that a dropped model frees its workers at once
-        return policy, GradientLearner(policy, lambda progress: model._rate(progress))
+        return policy, GradientLearner(policy, self.lr_schedule)
+
+    def dump_logs(self) -> None:
+        self.logger.record("train/learning_rate", self.policies[0].optimizer.param_groups[0]["lr"])
+        super().dump_logs()
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         owners = [f"policy.members.{group}" for group in range(len(self.groups))] if len(self.groups) > 1 else ["policy"]

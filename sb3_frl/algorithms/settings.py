@@ -116,8 +116,6 @@ class FedPGSettings(Settings):
         least, most = self.batch_range
         if least > most:
             raise ValueError(f"batch_size={self.batch_size} must be a number, or (least, most)")
-        if self.learning_rate is None:
-            raise ValueError("learning_rate must be a number or a schedule, not None")
         limits.ROUND_EPISODES.check(self.agent_count * most)
 
     @property

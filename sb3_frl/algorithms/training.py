@@ -164,14 +164,8 @@ class TrainingLoop(FederationCore):
         elapsed = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
         for tag, value in (statistics.tags(self._report) if self._report else {}).items():
             self.logger.record(tag, value, exclude="stdout" if tag.startswith("group_") else None)
-        if self._report and self.learning_rate is not None:
-            self.logger.record("train/learning_rate", self._rate(self._report.inbox.broadcasts[0].progress[0]))
         self.logger.record("time/rounds", self.num_rounds)
         self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / elapsed))
         self.logger.record("time/time_elapsed", int(elapsed), exclude="tensorboard")
         self.logger.record("time/total_timesteps", int(self.num_timesteps), exclude="tensorboard")
         self.logger.dump(int(self.num_timesteps))
-
-    def _rate(self, progress_remaining: float) -> float:
-        rate = self.learning_rate
-        return float(rate(progress_remaining) if callable(rate) else rate)

@@ -1,0 +1,100 @@
+"""A sweep's runs, gathered into cells and laid out as a table."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_RESAMPLES = 2000
+
+
+class Estimate(NamedTuple):
+    mean: Any
+    low: Any
+    high: Any
+    n: int
+
+    def text(self) -> str:
+        return f"{self.mean:.1f} [{self.low:.1f}, {self.high:.1f}]" if self.n > 1 else f"{self.mean:.1f}"
+
+
+def estimate(values: ArrayLike) -> Estimate:
+    """The mean over seeds (the first axis) with its seeded 95% percentile bootstrap interval."""
+    samples = np.sort(np.asarray(values, dtype=float), axis=0)
+    draws = np.random.default_rng(0).integers(len(samples), size=(_RESAMPLES, len(samples)))
+    low, high = np.percentile(samples[draws].mean(axis=1), [2.5, 97.5], axis=0)
+    return Estimate(samples.mean(axis=0), low, high, len(samples))
+
+
+@dataclass
+class Cell:
+    """The runs that differ only in their seed."""
+
+    labels: dict[str, str]
+    runs: list[dict[str, Any]]
+
+    @cached_property
+    def reward(self) -> Estimate:
+        return estimate([run["test_reward"] for run in self.runs])
+
+    def curve(self) -> tuple[np.ndarray, Estimate]:
+        """The test reward by round. Seeds that were tested at other rounds are interpolated."""
+        rounds = np.array([point["round"] for point in self.runs[0]["curve"]])
+        curves = [[(point["round"], point["test_reward"]) for point in run["curve"]] for run in self.runs]
+        return rounds, estimate([np.interp(rounds, *np.transpose(curve)) for curve in curves])
+
+    def certified(self, kind: str) -> list[float]:
+        """The share of ``states`` or ``episodes`` that is certified against 1, 2, ... attackers."""
+        names = [name for name in self.runs[0]["ensemble"] if name.startswith(f"certified_{kind}_")]
+        return [float(np.mean([run["ensemble"][name] for run in self.runs])) for name in names]
+
+
+def describe(labels: dict[str, str]) -> str:
+    """Names speak for themselves; numbers and the like need their key."""
+    named = ("aggregator", "attack", "method", "baseline", "defence")
+    return ", ".join(text if key in named else f"{key}={text}" for key, text in labels.items()) or "all runs"
+
+
+class Table:
+    """One env's cells. Columns are the attacks, or else the last key; rows are the combinations of the other keys."""
+
+    def __init__(self, env: str, keys: list[str], runs: list[dict[str, Any]]) -> None:
+        self.env = env
+        grouped = defaultdict(list)
+        for run in runs:
+            grouped[tuple(run["labels"].items())].append(run)
+        cells = [Cell(dict(labels), members) for labels, members in grouped.items()]
+        self.baselines = [cell for cell in cells if list(cell.labels) == ["baseline"]]
+        self.cells = [cell for cell in cells if list(cell.labels) != ["baseline"]]
+        keys = [key for key in keys if any(key in cell.labels for cell in self.cells)]
+        self.column_key = "attack" if "attack" in keys else keys[-1] if keys else ""
+        self.rows: dict[str, dict[str, Cell]] = defaultdict(dict)
+        for cell in self.cells:
+            self.rows[describe(self.without(cell, self.column_key))][cell.labels.get(self.column_key, "-")] = cell
+        self.columns = list(dict.fromkeys(column for row in self.rows.values() for column in row))
+
+    @staticmethod
+    def without(cell: Cell, *keys: str) -> dict[str, str]:
+        return {key: text for key, text in cell.labels.items() if key not in keys}
+
+    def worst(self, row: str) -> Cell:
+        return min(self.rows[row].values(), key=lambda cell: cell.reward.mean)
+
+    def lines(self) -> list[list[str]]:
+        """The header and the rows as text."""
+        body = [
+            [name, *(row[c].reward.text() if c in row else "" for c in self.columns), self.worst(name).reward.text()]
+            for name, row in self.rows.items()
+        ]
+        blank = [""] * len(self.columns)
+        body += [[f"baseline: {describe(cell.labels)}", *blank, cell.reward.text()] for cell in self.baselines]
+        return [[self.column_key, *self.columns, "worst case"], *body]
+
+
+def tables(keys: list[str], runs: list[dict[str, Any]]) -> list[Table]:
+    finished = [run for run in runs if "test_reward" in run]
+    envs = dict.fromkeys(run["env"] for run in finished)
+    return [Table(env, keys, [run for run in finished if run["env"] == env]) for env in envs]
