@@ -16,7 +16,8 @@ app = typer.Typer(
 
 Progress = Annotated[bool, typer.Option(help="Show a progress bar.")]
 Imports = Annotated[
-    list[str] | None, typer.Option("--import", metavar="MODULE", help="Import a module that registers envs, rules or attacks.")
+    list[str] | None,
+    typer.Option("--import", metavar="MODULE", help="Import a module that registers envs, rules or attacks."),
 ]
 AllowPickle = Annotated[bool, typer.Option("--allow-pickle", help="Load custom objects. This runs code from the file.")]
 
@@ -31,14 +32,19 @@ def _import(modules: list[str] | None) -> None:
 @app.command()
 def train(
     env: Annotated[str | None, typer.Argument(help="A Gymnasium id. Not needed with --resume.")] = None,
-    config: Annotated[str | None, typer.Option("--config", "-c", help="A config file, or a shipped one's name.")] = None,
+    config: Annotated[
+        str | None, typer.Option("--config", "-c", help="A config file, or a shipped one's name.")
+    ] = None,
     overrides: Annotated[
-        list[str] | None, typer.Option("--set", "-s", metavar="KEY=VALUE", help="Change a setting, such as attack=trim.")
+        list[str] | None,
+        typer.Option("--set", "-s", metavar="KEY=VALUE", help="Change a setting, such as attack=trim."),
     ] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The run's folder. [default: runs/ENV_N]")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the model in --out.")] = False,
     checkpoint_every: Annotated[float, typer.Option(min=0, help="Seconds between checkpoints.")] = 30.0,
-    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Write TensorBoard logs to the run's folder.")] = False,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Write TensorBoard logs to the run's folder.")
+    ] = False,
     progress: Progress = True,
     allow_pickle: AllowPickle = False,
     modules: Imports = None,
@@ -85,7 +91,9 @@ def evaluate(
 @app.command()
 def sweep(
     file: Annotated[str, typer.Argument(help="A sweep file, or a shipped one's name.")],
-    out: Annotated[Path, typer.Option("--out", "-o", help="The folder for results. Runs that it holds are not repeated.")],
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="The folder for results. Runs that it holds are not repeated.")
+    ],
     workers: Annotated[int | None, typer.Option(min=1, help="Runs at a time. [default: one for each core]")] = None,
     cluster: Annotated[str | None, typer.Option(help="The address of a Ray cluster to run on.")] = None,
     with_report: Annotated[bool, typer.Option("--report/--no-report", help="Write the report at the end.")] = True,
@@ -105,7 +113,9 @@ def sweep(
         except ImportError as error:
             print(f"No report was written. {error}", file=sys.stderr)
     if failed:
-        raise ValueError(f"{len(failed)} runs failed, and the same command tries them again. The first: {failed[0]['error']}")
+        raise ValueError(
+            f"{len(failed)} runs failed, and the same command tries them again. The first: {failed[0]['error']}"
+        )
 
 
 @app.command()

@@ -28,7 +28,9 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
     """The error for a mistyped name: it offers the nearest right one, or else all of them."""
     known = sorted(known)
     nearest = difflib.get_close_matches(str(name), known, n=1)
-    advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(known) or 'nothing: it takes none'}"
+    advice = (
+        f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(known) or 'nothing: it takes none'}"
+    )
     return ValueError(f"Unknown {kind} {name!r}: {advice}")
 
 

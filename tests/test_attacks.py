@@ -148,7 +148,10 @@ def test_the_oracle_knows_the_rules_state_but_not_the_servers_noise():
 
 @pytest.mark.parametrize("attack", ["sign_flip", "constant_action"])
 def test_a_late_attack_changes_nothing_before_its_round(attack):
-    clean, late = small(aggregator="fedavg"), small(aggregator="fedavg", attack=attack, attack_kwargs={"start_round": 2})
+    clean, late = (
+        small(aggregator="fedavg"),
+        small(aggregator="fedavg", attack=attack, attack_kwargs={"start_round": 2}),
+    )
     assert np.array_equal(weights(clean.learn()), weights(late.learn()))
     assert not np.array_equal(weights(clean.learn()), weights(late.learn()))
 

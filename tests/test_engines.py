@@ -87,7 +87,9 @@ def test_every_kind_of_space_has_the_right_gradient_and_learns(policy, action_sp
     def make():
         return Guess(action_space, observation_space, np.array(target))
 
-    model = small(make, policy, n_agents=3, batch_size=8, n_rounds=40, learning_rate=0.002 if policy == "CnnPolicy" else 0.03)
+    model = small(
+        make, policy, n_agents=3, batch_size=8, n_rounds=40, learning_rate=0.002 if policy == "CnnPolicy" else 0.03
+    )
     if not np.any(getattr(action_space, "start", 0)):
         check_against_autograd(model)
     assert evaluate(model.learn(), make) > -0.7
@@ -113,7 +115,10 @@ def real_step(env, state, action):
     ("env_id", "physics"),
     [
         ("CartPole-v1", {}),
-        ("CartPole-v1", {"length": 0.9, "masspole": 0.3, "gravity": 5.0, "force_mag": 7.0, "masscart": 2.0, "tau": 0.03}),
+        (
+            "CartPole-v1",
+            {"length": 0.9, "masspole": 0.3, "gravity": 5.0, "force_mag": 7.0, "masscart": 2.0, "tau": 0.03},
+        ),
         (PENDULUM, {}),
         (PENDULUM, {"gravity": 4.0}),
     ],
@@ -167,7 +172,9 @@ def test_compiled_episodes_replay_on_the_real_env(env_id, spread):
 @pytest.mark.parametrize("engine", ["compiled", "general"])
 def test_actions_follow_the_policys_law(engine):
     for env in ("CartPole-v1", PENDULUM):
-        model = small(env, n_agents=1, batch_size=600, engine=engine, policy_kwargs={"net_arch": [], "log_std_init": -0.5})
+        model = small(
+            env, n_agents=1, batch_size=600, engine=engine, policy_kwargs={"net_arch": [], "log_std_init": -0.5}
+        )
         model.policy.action_net.weight.data.zero_()
         model.policy.action_net.bias.data[-1] = 0.8
         actions = played(model)[4]

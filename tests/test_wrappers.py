@@ -66,7 +66,9 @@ def test_physics_updates_what_is_derived_and_refuses_unknown_constants():
 @pytest.mark.parametrize(("cls", "arguments"), [*WRAPPERS[:-1], (Physics, {"length": 2.0}), (ConstantAction, {})])
 def test_wrappers_keep_the_compiled_engine_and_mean_the_same_on_it(cls, arguments):
     def statistics(engine):
-        model = small(lambda: cls(gym.make("CartPole-v1"), **arguments), engine=engine, n_agents=1, batch_size=700, n_rounds=1)
+        model = small(
+            lambda: cls(gym.make("CartPole-v1"), **arguments), engine=engine, n_agents=1, batch_size=700, n_rounds=1
+        )
         reply = model.learn()._report.groups[0].replies[0]
         return reply.lengths.mean(), reply.returns.mean(), (np.abs(reply.returns) - reply.lengths).std()
 

@@ -63,7 +63,12 @@ class RayHost:
     def __init__(self, ray: Any, resources: Resources) -> None:
         self._ray, self._resources = ray, resources
         errors = ray.exceptions
-        self.death: tuple[type[BaseException], ...] = (errors.RayActorError, errors.ActorUnschedulableError, errors.ObjectLostError, errors.OutOfMemoryError)
+        self.death: tuple[type[BaseException], ...] = (
+            errors.RayActorError,
+            errors.ActorUnschedulableError,
+            errors.ObjectLostError,
+            errors.OutOfMemoryError,
+        )
 
     def start(self, pickled_team: bytes) -> Future:
         options = _placement(self._resources) | {"scheduling_strategy": "SPREAD"}

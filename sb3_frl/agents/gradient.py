@@ -66,7 +66,14 @@ class GradientTeam:
         else:
             updates = self.engine.gradients(job.broadcast.parameters, episodes)
             lengths = episodes.by_agent(episodes.lengths).astype(np.int32)
-            reports = zip(job.agents, updates, lengths.sum(axis=1).tolist(), episodes.by_agent(episodes.returns), lengths, strict=True)
+            reports = zip(
+                job.agents,
+                updates,
+                lengths.sum(axis=1).tolist(),
+                episodes.by_agent(episodes.returns),
+                lengths,
+                strict=True,
+            )
             return [Reply(agent, job.broadcast.round, *report) for agent, *report in reports]
         return [failure, *(self.work(job._replace(agents=others)) if others else [])]
 

@@ -87,7 +87,9 @@ def aggregate(
         raise ValueError(f"batch_size={batch_size} must be at least 1")
     pipeline = make_pipeline(name, kwargs)
     pipeline.check(len(rows))
-    context = Context(0, rng.key(seed), vector("previous", previous), batch_size, vector("server_update", server_update))
+    context = Context(
+        0, rng.key(seed), vector("previous", previous), batch_size, vector("server_update", server_update)
+    )
     result = pipeline(rows, context)
     if result.sound is not None and not result.sound.any():
         raise ValueError("Every update is NaN, infinite or too large to square: there is nothing to aggregate")

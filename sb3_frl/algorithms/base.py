@@ -63,7 +63,9 @@ class FederationCore(BaseAlgorithm):
     def __init__(self, policy: Any, env: Any, arguments: Mapping[str, Any]) -> None:
         if isinstance(env, list | tuple):
             if not env or arguments["n_agents"] not in (None, len(env)):
-                raise ValueError(f"The list of {len(env)} envs sets n_agents: give one env for each agent, or one for all")
+                raise ValueError(
+                    f"The list of {len(env)} envs sets n_agents: give one env for each agent, or one for all"
+                )
             arguments = {**arguments, "n_agents": len(env)}
         self.settings: Any = make_settings(self.settings_class, arguments)
         settings = self.settings
@@ -210,7 +212,9 @@ class FederationCore(BaseAlgorithm):
 
     def _make_sites(self, env: Any) -> list[Site]:
         if isinstance(env, list | tuple) and len(env) != self.n_agents:
-            raise ValueError(f"This model has {self.n_agents} agents, but the list has {len(env)} envs: give one for each")
+            raise ValueError(
+                f"This model has {self.n_agents} agents, but the list has {len(env)} envs: give one for each"
+            )
         cluster, resources = self.settings.cluster, self.settings.resources
         remote = functools.partial(call_at_site, cluster, resources) if cluster and connect(cluster) else None
         return make_sites(env, self.n_agents, look_through=self._look_through, call_at_site=remote)
@@ -306,7 +310,9 @@ class FederationCore(BaseAlgorithm):
         for group, steps in enumerate(self._group_steps):
             scale = self.n_agents / len(self.groups[group])
             after = steps + self._expected_steps() * self._federation.n_invited(group)
-            progress.append((self._budget.remaining(rounds, steps * scale), self._budget.remaining(rounds + 1, after * scale)))
+            progress.append(
+                (self._budget.remaining(rounds, steps * scale), self._budget.remaining(rounds + 1, after * scale))
+            )
         return progress
 
     def _conduct(self) -> dict[int, str]:
@@ -326,7 +332,9 @@ class FederationCore(BaseAlgorithm):
         def deliver(result: Reply | Fault) -> None:
             if isinstance(result, Reply):
                 return inbox.accept(result)
-            _LOG.warning("Round %d: agent %d %s. It is left out of this round and restarted", self.num_rounds, *result[:2])
+            _LOG.warning(
+                "Round %d: agent %d %s. It is left out of this round and restarted", self.num_rounds, *result[:2]
+            )
             inbox.faults.append(result)
             self.faults.append((self.num_rounds, result))
             group = inbox.group_of(result.agent)
@@ -405,7 +413,9 @@ class FederationCore(BaseAlgorithm):
         if parameters.shape != expected:
             raise ValueError(f"The broadcast has {parameters.shape} parameters, but this model has {expected}")
         if broadcast.batch_size not in range(1, self._federation.batch_size[1] + 1):
-            raise ValueError(f"The broadcast asks for {broadcast.batch_size} episodes: build this model with that batch_size")
+            raise ValueError(
+                f"The broadcast asks for {broadcast.batch_size} episodes: build this model with that batch_size"
+            )
         self._own_team = self._own_team or self._opened(self._make_team(self._sites, self._entropy))
         assert self._own_team is not None
         with one_thread():

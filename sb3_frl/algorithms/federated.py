@@ -97,9 +97,13 @@ class Federated(Shell):
         parameters = inspect.signature(found).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             check_keys(f"{found.__name__} argument", given.keys() - set(_RESERVED), parameters.keys() - set(_RESERVED))
-        direct = [name for name in ("learning_rate", "gamma", "policy_kwargs") if getattr(self.settings, name) is not None]
+        direct = [
+            name for name in ("learning_rate", "gamma", "policy_kwargs") if getattr(self.settings, name) is not None
+        ]
         if clash := given.keys() & {*_RESERVED, *direct}:
-            raise ValueError(f"Take {', '.join(sorted(clash))} out of algorithm_kwargs: Federated's own argument sets it")
+            raise ValueError(
+                f"Take {', '.join(sorted(clash))} out of algorithm_kwargs: Federated's own argument sets it"
+            )
         if self.settings.server_learning_rate is None:
             raise ValueError("server_learning_rate must be a number or a schedule, not None")
         self._templates: list[BaseAlgorithm] = []
@@ -122,14 +126,18 @@ class Federated(Shell):
         recipe = self._recipe()
         check_policy_kwargs(self.policy_class, recipe.arguments.get("policy_kwargs"))
         if first_action(self.action_space) is not None:
-            raise ValueError("SB3's algorithms ignore a discrete space's start: wrap the env so that actions count from 0")
+            raise ValueError(
+                "SB3's algorithms ignore a discrete space's start: wrap the env so that actions count from 0"
+            )
         small = {"buffer_size": 1} if issubclass(self._algorithm, OffPolicyAlgorithm) else {}
         try:
             template = recipe.build(SpacesOnly(self.observation_space, self.action_space), **small)
         except AssertionError as error:
             raise ValueError(f"{self._algorithm.__name__} cannot run this: {error}") from None
         self._templates.append(template)
-        return template.policy, AveragingLearner(SharedState(template), FloatSchedule(self.settings.server_learning_rate))
+        return template.policy, AveragingLearner(
+            SharedState(template), FloatSchedule(self.settings.server_learning_rate)
+        )
 
     def _use_normalizer(self, normalizer: VecNormalize | None) -> None:
         learners: Any = self._federation.learners
@@ -139,7 +147,9 @@ class Federated(Shell):
     def _expected_steps(self) -> int:
         template = self._templates[0]
         frequency = getattr(template, "train_freq", None)
-        rollout = frequency.frequency if frequency and frequency.unit.value == "step" else getattr(template, "n_steps", 1)
+        rollout = (
+            frequency.frequency if frequency and frequency.unit.value == "step" else getattr(template, "n_steps", 1)
+        )
         return -(-(self.settings.local_steps or DEFAULT_LOCAL_STEPS) // rollout) * rollout
 
     def _check_sites(self, sites: Sequence[Site]) -> str:
@@ -165,4 +175,6 @@ class Federated(Shell):
 
     def _saved_settings(self) -> dict[str, Any]:
         name = self._algorithm.__name__
-        return super()._saved_settings() | {"algorithm": name if ALGORITHMS.get(name) is self._algorithm else self._algorithm}
+        return super()._saved_settings() | {
+            "algorithm": name if ALGORITHMS.get(name) is self._algorithm else self._algorithm
+        }

@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -35,7 +34,7 @@ class FedPG(Shell):
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or an ``ActorCriticPolicy`` class.
     :param env: An id, a factory, a Gymnasium env, a ``VecEnv``, or a list with one id, factory or env per agent.
-    :param learning_rate: The server's rate, or a schedule. By default 0.01 / sqrt(1 + round / 5).
+    :param learning_rate: The server's rate, or a schedule. By default 0.01 / (1 + round / 20), and at least 3e-4.
     :param batch_size: Episodes per agent and round, or (least, most) to draw it each round.
     :param horizon: The most steps of an episode, besides the env's own time limit.
     :param n_agents: Agents in all: 30, or the length of the list of envs.
@@ -126,7 +125,9 @@ class FedPG(Shell):
         if isinstance(federation.server_step, Scsg):
             self._batch_sizes.append(federation.server_step.batch_size)
         if min(self._batch_sizes) < self._estimator.min_batch_size:
-            raise ValueError('The baseline estimator compares episodes: use a batch_size of 2 or more, or estimator="gpomdp"')
+            raise ValueError(
+                'The baseline estimator compares episodes: use a batch_size of 2 or more, or estimator="gpomdp"'
+            )
 
     def _policy_aliases(self) -> Mapping[str, type[BasePolicy]]:
         return self.policy_aliases
@@ -135,7 +136,7 @@ class FedPG(Shell):
         """The default falls with the round and not with progress, so it is the same however training is split up."""
         rate = self.learning_rate
         if rate is None:
-            return 0.01 / math.sqrt(1 + self.num_rounds / 5)
+            return max(0.01 / (1 + self.num_rounds / 20), 3e-4)
         return float(rate(progress_remaining) if callable(rate) else rate)
 
     def _momentum_factor(self) -> float:
@@ -150,7 +151,11 @@ class FedPG(Shell):
             raise ValueError("FedPG draws fresh noise at every step, so it does not support use_sde: leave it out")
         if first_action(self.action_space) is not None and not issubclass(self.policy_class, MlpPolicy):
             raise ValueError("SB3's policies ignore a discrete space's start: subclass sb3_frl.policies.MlpPolicy")
-        if self.settings.device == "auto" and self.policy_class is MlpPolicy and "features_extractor_class" not in self.policy_kwargs:
+        if (
+            self.settings.device == "auto"
+            and self.policy_class is MlpPolicy
+            and "features_extractor_class" not in self.policy_kwargs
+        ):
             self.device = th.device("cpu")
         model = weakref.proxy(self)  # no cycle, so that a dropped model frees its workers at once
         self.lr_schedule = lambda progress_remaining: model._rate(progress_remaining)
@@ -158,7 +163,9 @@ class FedPG(Shell):
 
     def _make_group(self) -> tuple[BasePolicy, GradientLearner]:
         arguments = copy.deepcopy(self.policy_kwargs)
-        policy = self.policy_class(self.observation_space, self.action_space, self.policy_class._dummy_schedule, **arguments).to(self.device)
+        policy = self.policy_class(
+            self.observation_space, self.action_space, self.policy_class._dummy_schedule, **arguments
+        ).to(self.device)
         assert isinstance(policy, ActorCriticPolicy)
         return policy, GradientLearner(policy, self.lr_schedule)
 
@@ -167,7 +174,9 @@ class FedPG(Shell):
         super().dump_logs()
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        owners = [f"policy.members.{group}" for group in range(len(self.groups))] if len(self.groups) > 1 else ["policy"]
+        owners = (
+            [f"policy.members.{group}" for group in range(len(self.groups))] if len(self.groups) > 1 else ["policy"]
+        )
         return ["policy", *(f"{owner}.optimizer" for owner in owners)], []
 
     def _compiled_network(self, sites: Sequence[Site]) -> Mlp | str:
@@ -237,7 +246,12 @@ def _check_envpool(sites: Sequence[Site]) -> None:
 
     env_id = sites[0].env_id
     if len(set(sites)) > 1 or env_id not in envpool.list_all_envs():
-        raise ValueError('engine="envpool" needs one plain env id that envpool has, with no wrappers: use engine="auto"')
+        raise ValueError(
+            'engine="envpool" needs one plain env id that envpool has, with no wrappers: use engine="auto"'
+        )
     spec, facts = envpool.make_spec(env_id), sites[0].facts
-    if (spec.observation_space.shape, spec.config.max_episode_steps) != (facts.observation_space.shape, facts.time_limit):
-        raise ValueError(f'envpool\'s {env_id} is not Gymnasium\'s (observations or time limit): use engine="auto"')
+    if (spec.observation_space.shape, spec.config.max_episode_steps) != (
+        facts.observation_space.shape,
+        facts.time_limit,
+    ):
+        raise ValueError(f"envpool's {env_id} is not Gymnasium's (observations or time limit): use engine=\"auto\"")

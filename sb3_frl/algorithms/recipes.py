@@ -56,7 +56,9 @@ class EnvRecipe:
         entries = self.env_wrapper if isinstance(self.env_wrapper, list) else [self.env_wrapper]
         layers = [_wrapper(entry) for entry in entries if entry is not None]
         if for_testing:
-            layers = [layer for layer in layers if not issubclass(layer[0], wrappers.RewardChange | wrappers.ActionPoison)]
+            layers = [
+                layer for layer in layers if not issubclass(layer[0], wrappers.RewardChange | wrappers.ActionPoison)
+            ]
         return functools.partial(_build, portable_spec(self.env_id), self.env_kwargs or {}, layers)
 
     def make(self, gamma: float | None = None, for_testing: bool = False) -> str | Callable[[], gym.Env] | VecEnv:

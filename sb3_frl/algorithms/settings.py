@@ -81,7 +81,9 @@ class Settings:
             if len(set(self.placement)) != len(self.placement) or max(self.placement, default=0) >= n:
                 raise ValueError(f"placement={self.placement} must list different agent ids from 0 to {n - 1}")
             if self.n_byzantine not in (None, len(self.placement)):
-                raise ValueError(f"placement lists {len(self.placement)} agents but n_byzantine={self.n_byzantine}: leave it out")
+                raise ValueError(
+                    f"placement lists {len(self.placement)} agents but n_byzantine={self.n_byzantine}: leave it out"
+                )
         if self.resources is not None and (self.cluster is None or len(self.resources) != n):
             raise ValueError(f"resources needs cluster=, and one dict for each of the {n} agents ({{}} for anywhere)")
 
@@ -153,5 +155,7 @@ def check_policy_kwargs(policy_class: type, policy_kwargs: Mapping[str, Any] | N
     registry.check_keys("policy_kwargs key", policy_kwargs or {}, known - taken)
     net_arch = (policy_kwargs or {}).get("net_arch") or []
     for widths in net_arch.values() if isinstance(net_arch, dict) else [net_arch]:
-        if not isinstance(widths, list | tuple) or not all(isinstance(w, dict) or (isinstance(w, int) and w > 0) for w in widths):
+        if not isinstance(widths, list | tuple) or not all(
+            isinstance(w, dict) or (isinstance(w, int) and w > 0) for w in widths
+        ):
             raise ValueError(f"net_arch={net_arch!r} must list positive whole widths, such as [64, 64]")

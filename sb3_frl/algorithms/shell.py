@@ -62,7 +62,9 @@ class Shell(TrainingLoop):
         registry.check_keys("setting", entry, known)
         arguments = dict(entry)
         described = {key: interpret(key, arguments.pop(key)) for key in env_keys if key in arguments}
-        recipe = registry.build(EnvRecipe, {"env_id": env_id} | {k: v for k, v in described.items() if v is not None}, "setting")
+        recipe = registry.build(
+            EnvRecipe, {"env_id": env_id} | {k: v for k, v in described.items() if v is not None}, "setting"
+        )
         steps = interpret("n_timesteps", arguments.pop("n_timesteps", None))
         if steps is not None and not (isinstance(steps, int | float) and 1 <= steps < np.inf):
             raise ValueError(f"Bad setting n_timesteps={steps!r}: it must be a positive number, such as 1e6")
@@ -86,7 +88,9 @@ class Shell(TrainingLoop):
         """What learns but is not in `get_parameters`."""
         return []
 
-    def save(self, path: archive.File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+    def save(
+        self, path: archive.File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
         """Write the model to a zip, atomically. Envs are not saved; all that the next round depends on is.
 
         :param exclude: Settings to leave out, which then have their defaults after loading.
@@ -108,7 +112,9 @@ class Shell(TrainingLoop):
         }
         variables = {
             "momentum": th.from_numpy(self._momentum.last),
-            "rule_states": {group: th.from_numpy(state) for group, state in self._federation.states.items() if state is not None},
+            "rule_states": {
+                group: th.from_numpy(state) for group, state in self._federation.states.items() if state is not None
+            },
             "statistics": self._statistics(),
             "extra": [tensor.detach() for tensor in self._extra_tensors()],
         }
@@ -145,7 +151,9 @@ class Shell(TrainingLoop):
                 saved["server_env"] = SERVER_ENV_NOT_SAVED  # making "module:Env" would import that module
             arguments = saved | kwargs | {"device": device}
             model = cls(arguments.pop("policy"), spaces, **arguments)
-            model._restore(data["progress"], tensors, reseeded=kwargs.get("seed") not in (None, data["settings"].get("seed")))
+            model._restore(
+                data["progress"], tensors, reseeded=kwargs.get("seed") not in (None, data["settings"].get("seed"))
+            )
             for name, value in codec.decode_entries(data["attributes"], replacements, allow_pickle).items():
                 if hasattr(model, name):
                     raise ValueError(f"{path} would replace the model's own {name!r}: do not trust it")
@@ -164,7 +172,9 @@ class Shell(TrainingLoop):
         try:
             self.set_parameters(tensors)
         except (RuntimeError, ValueError):
-            raise ValueError("The saved networks do not fit: n_groups and policy_kwargs cannot change on loading") from None
+            raise ValueError(
+                "The saved networks do not fit: n_groups and policy_kwargs cannot change on loading"
+            ) from None
         for name in _PROGRESS:
             setattr(self, name, progress[name])
         if not reseeded:

@@ -61,7 +61,11 @@ class TrainingLoop(FederationCore):
         return self._train(budget, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def resume(
-        self, callback: MaybeCallback = None, log_interval: int | None = 1, progress_bar: bool = False, new_budget: bool = False
+        self,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 1,
+        progress_bar: bool = False,
+        new_budget: bool = False,
     ) -> Self:
         """Finish the last ``learn()`` call, after an interruption or from a checkpoint, with its own schedules.
 
@@ -77,7 +81,13 @@ class TrainingLoop(FederationCore):
         return Budget(rounds and rounds + rounds_done, None if steps is None else steps + steps_done)
 
     def _train(
-        self, budget: Budget, given: MaybeCallback, log_interval: int | None, tb_log_name: str | None, new_run: bool, bar: bool
+        self,
+        budget: Budget,
+        given: MaybeCallback,
+        log_interval: int | None,
+        tb_log_name: str | None,
+        new_run: bool,
+        bar: bool,
     ) -> Self:
         self._budget, self._inbox = budget, None
         self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
@@ -90,7 +100,9 @@ class TrainingLoop(FederationCore):
             rounds = budget.rounds and callbacks.RoundBar(budget.rounds - self._scheduled_rounds)
             callback = self._init_callback(CallbackList([callback, rounds or ProgressBarCallback()]))
         self._total_timesteps = total_timesteps = budget.steps or self.num_timesteps
-        callback.on_training_start({"self": self, "total_timesteps": total_timesteps, "tb_log_name": tb_log_name}, globals())
+        callback.on_training_start(
+            {"self": self, "total_timesteps": total_timesteps, "tb_log_name": tb_log_name}, globals()
+        )
         try:
             with one_thread():
                 going = True
@@ -142,7 +154,9 @@ class TrainingLoop(FederationCore):
     def _call_back(self, callback: BaseCallback, report: RoundReport, previous_steps: int) -> bool:
         returns, lengths = statistics.reported([reply for group in report.groups for reply in group.replies])
         infos = callbacks.EpisodeInfos(returns, lengths)
-        callback.update_locals({"dones": np.ones(len(infos), bool), "infos": infos, "rewards": returns, "report": report})
+        callback.update_locals(
+            {"dones": np.ones(len(infos), bool), "infos": infos, "rewards": returns, "report": report}
+        )
         going = callbacks.step(callback, self, previous_steps)
         callback.on_rollout_end()
         return going
@@ -150,7 +164,9 @@ class TrainingLoop(FederationCore):
     def evaluate_sites(self, n_episodes: int = 10, seed: int = 0) -> np.ndarray:
         """Each agent's mean test return in its own env. On a cluster, the episodes are played at the site."""
         self._require_env()
-        player = SimpleNamespace(policy=self.policy, _vec_normalize_env=self._vec_normalize_env, horizon=getattr(self, "horizon", None))
+        player = SimpleNamespace(
+            policy=self.policy, _vec_normalize_env=self._vec_normalize_env, horizon=getattr(self, "horizon", None)
+        )
         scores: dict[Site, float] = {}
         for agent, site in enumerate(self._sites):
             if site not in scores:

@@ -47,7 +47,9 @@ class Normalized(Attack):
         else:
             lambda_ = 2 * (geometry.norm(start) or 1.0) / (geometry.norm(shift) or 1.0)
             if self.direction_stage:
-                lambda_ = bracket(view, plausible if self.magnitude_stage else direction, harm, lambda_, (0.5, 1, 2, 8), 0)
+                lambda_ = bracket(
+                    view, plausible if self.magnitude_stage else direction, harm, lambda_, (0.5, 1, 2, 8), 0
+                )
         view.notes["lambda"] = lambda_
         if not self.magnitude_stage:
             return direction(lambda_)

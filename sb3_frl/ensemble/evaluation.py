@@ -96,7 +96,11 @@ class EnsembleEvalCallback(BaseCallback):
     """Logs `evaluate_ensemble` every `eval_freq` steps while a model with several groups trains."""
 
     def __init__(
-        self, eval_env: str | gym.Env | VecEnv, eval_freq: int = 1_000_000, n_eval_episodes: int = 5, max_radius: float | None = None
+        self,
+        eval_env: str | gym.Env | VecEnv,
+        eval_freq: int = 1_000_000,
+        n_eval_episodes: int = 5,
+        max_radius: float | None = None,
     ) -> None:
         super().__init__()
         self.eval_env, self.eval_freq = eval_env, eval_freq
@@ -109,7 +113,9 @@ class EnsembleEvalCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         if self.n_calls % self.eval_freq == 0:
-            self.last_results = evaluate_ensemble(self.model, self.eval_env, self.n_eval_episodes, max_radius=self.max_radius)
+            self.last_results = evaluate_ensemble(
+                self.model, self.eval_env, self.n_eval_episodes, max_radius=self.max_radius
+            )
             for tag, value in self.last_results.items():
                 self.logger.record(tag, value)
             self.logger.dump(self.num_timesteps)

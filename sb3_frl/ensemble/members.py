@@ -23,7 +23,11 @@ class Voter:
         """For an MLP: (N, outputs) logits, Q-values or unclipped actions."""
         assert self.mlp is not None
         outputs = self.mlp[0].outputs(self.mlp[1].read(), inputs)
-        return self._policy.unscale_action(outputs.reshape(-1, *self._space.shape or ())).reshape(outputs.shape) if self._policy.squash_output else outputs
+        return (
+            self._policy.unscale_action(outputs.reshape(-1, *self._space.shape or ())).reshape(outputs.shape)
+            if self._policy.squash_output
+            else outputs
+        )
 
     def actions(self, observations: Any, n_states: int) -> np.ndarray:
         """(N, C) actions as ``predict`` returns them, and NaN where the member has no finite output."""
@@ -38,6 +42,10 @@ class Voter:
         if n_states > 1:  # the states on which it does not overflow still get its vote
             for state in range(n_states):
                 one = slice(state, state + 1)
-                single = {k: v[one] for k, v in observations.items()} if isinstance(observations, dict) else observations[one]
+                single = (
+                    {k: v[one] for k, v in observations.items()}
+                    if isinstance(observations, dict)
+                    else observations[one]
+                )
                 nothing[state] = self.actions(single, 1)
         return nothing

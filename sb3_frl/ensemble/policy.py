@@ -79,7 +79,11 @@ class EnsembleVotingPolicy(BasePolicy):
     def ballots(self, observation: Any) -> tuple[np.ndarray, np.ndarray, bool]:
         """The members' (K, N, C) actions, where each of them votes (K, N), and whether a batch was given."""
         shape, box = self.observation_space.shape, isinstance(self.action_space, spaces.Box)
-        if self._all_mlps and isinstance(observation, np.ndarray) and shape in (observation.shape, observation.shape[1:]):
+        if (
+            self._all_mlps
+            and isinstance(observation, np.ndarray)
+            and shape in (observation.shape, observation.shape[1:])
+        ):
             batched = observation.shape != shape
             inputs = np.ascontiguousarray(observation, np.float32).reshape(len(observation) if batched else 1, -1)
             outputs = np.array([voter.outputs(inputs) for voter in self._voters])

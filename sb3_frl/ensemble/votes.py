@@ -58,7 +58,9 @@ def centre(actions: np.ndarray, voting: np.ndarray, vote: ContinuousVote, trim: 
     if vote == "geometric_median":
         return geometry.geometric_medians(np.ascontiguousarray(actions.swapaxes(0, 1)))
     count = 0 if vote == "mean" else min(1 if trim is None else trim, (len(actions) - 1) // 2)
-    return geometry.trimmed_mean(np.ascontiguousarray(actions).reshape(len(actions), -1), count).reshape(actions.shape[1:])
+    return geometry.trimmed_mean(np.ascontiguousarray(actions).reshape(len(actions), -1), count).reshape(
+        actions.shape[1:]
+    )
 
 
 def radius(actions: np.ndarray, voting: np.ndarray, median: np.ndarray, n_byzantine: int, slack: float) -> np.ndarray:

@@ -12,7 +12,13 @@ from matplotlib.figure import Figure
 from sb3_frl.experiments.summary import Cell, Table, describe
 
 #: Labels are the user's text and never mathematics. PDF fonts are embedded as publishers want them.
-STYLE: Any = {"text.parse_math": False, "font.size": 9, "pdf.fonttype": 42, "axes.spines.top": False, "axes.spines.right": False}
+STYLE: Any = {
+    "text.parse_math": False,
+    "font.size": 9,
+    "pdf.fonttype": 42,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 _PANELS = 12
 
 
@@ -34,14 +40,18 @@ def _panels(titles: list[str], share_x: bool = False) -> tuple[Figure, list[Any]
 
 def _legend(figure: Figure, handles: dict[str, Any]) -> None:
     per_line = max(2, int(figure.get_figwidth() / 1.7))
-    legend = figure.legend(handles.values(), ["-"] * len(handles), loc="outside upper center", ncols=per_line, frameon=False)
+    legend = figure.legend(
+        handles.values(), ["-"] * len(handles), loc="outside upper center", ncols=per_line, frameon=False
+    )
     for text, name in zip(legend.get_texts(), handles, strict=True):  # a name that starts with _ would be left out
         text.set_text(name)
 
 
 def heat_map(table: Table) -> Figure:
     names = list(table.rows)
-    values = np.array([[row[c].reward.mean if c in row else np.nan for c in table.columns] for row in table.rows.values()])
+    values = np.array(
+        [[row[c].reward.mean if c in row else np.nan for c in table.columns] for row in table.rows.values()]
+    )
     values = np.column_stack([values, [table.worst(name).reward.mean for name in names]])
     width = 2 + 0.075 * max(map(len, names)) + 0.62 * values.shape[1]
     figure = Figure((width, min(1.7 + 0.32 * len(names), 100)), layout="constrained")
@@ -54,7 +64,9 @@ def heat_map(table: Table) -> Figure:
             text = f"{value:.0f}" if np.nanmax(np.abs(values)) >= 20 else f"{value:.2f}"
             axis.text(column, row, text, ha="center", va="center", color=shade)
     axis.axvline(len(table.columns) - 0.5, color="white", linewidth=4)
-    axis.set_xticks(range(values.shape[1]), [*table.columns, "worst case"], rotation=35, ha="right", rotation_mode="anchor")
+    axis.set_xticks(
+        range(values.shape[1]), [*table.columns, "worst case"], rotation=35, ha="right", rotation_mode="anchor"
+    )
     axis.set_yticks(range(len(names)), names)
     axis.set(title=table.env, xlabel=table.column_key)
     axis.spines[:].set_visible(False)
@@ -73,7 +85,9 @@ def curves(table: Table, names: list[str]) -> Figure:
             axis.fill_between(rounds, reward.low, reward.high, color=colour, alpha=0.15, linewidth=0)
         for cell, dashes in zip(table.baselines, ("--", ":", "-."), strict=False):
             rounds, reward = cell.curve()
-            (handles[f"baseline: {describe(cell.labels)}"],) = axis.plot(rounds, reward.mean, dashes, color="black", linewidth=1)
+            (handles[f"baseline: {describe(cell.labels)}"],) = axis.plot(
+                rounds, reward.mean, dashes, color="black", linewidth=1
+            )
     figure.supxlabel("round", fontsize=9)
     figure.supylabel("test reward", fontsize=9)
     _legend(figure, handles)
@@ -92,7 +106,9 @@ def bars(table: Table, panels: dict[str, list[Cell]]) -> Figure:
             x = place - 0.4 + width * (counts.index(count) + 0.5)
             errors = np.abs([[mean - low], [high - mean]])
             name = "single policy" if count == 1 else f"ensemble of {count}"
-            handles[name] = axis.bar(x, mean, width, yerr=errors, color=_colour(counts.index(count)), error_kw={"linewidth": 0.8})
+            handles[name] = axis.bar(
+                x, mean, width, yerr=errors, color=_colour(counts.index(count)), error_kw={"linewidth": 0.8}
+            )
         axis.set_xticks(range(len(columns)), columns, rotation=35, ha="right", rotation_mode="anchor")
     figure.supylabel("test reward", fontsize=9)
     _legend(figure, handles)

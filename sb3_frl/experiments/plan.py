@@ -67,7 +67,9 @@ def _axis(name: str, values: Any) -> list[tuple[str, str, list[tuple[str, Any]]]
     if isinstance(values, Mapping):
         if not all(isinstance(overrides, Mapping | None) for overrides in values.values()):
             raise ValueError(f"grid: {name} must list values, or map each label to the settings that it changes")
-        choices = [(name, "none" if key is None else str(key), list((each or {}).items())) for key, each in values.items()]
+        choices = [
+            (name, "none" if key is None else str(key), list((each or {}).items())) for key, each in values.items()
+        ]
     else:
         choices = [(name, label(name, v), [(name, v)]) for v in (values if isinstance(values, list) else [values])]
     if not choices or len({choice[1] for choice in choices}) < len(choices):
@@ -87,13 +89,20 @@ def load(source: str | os.PathLike | Mapping[str, Any]) -> Plan:
     """Read a sweep file, a shipped one by its name, or the same keys in a dict."""
     path = None if isinstance(source, Mapping) else configs.locate(source, SWEEPS, "sweep")
     document: Any = source if path is None else yaml_files.read(path)
-    spec = registry.build(SweepFile, {k: v if k in ("set", "grid", "title") else interpret(k, v) for k, v in document.items()}, "sweep key")
+    spec = registry.build(
+        SweepFile,
+        {k: v if k in ("set", "grid", "title") else interpret(k, v) for k, v in document.items()},
+        "sweep key",
+    )
     config: Any = spec.config
     if path is not None and config is not None and (path.parent / config).is_file() and path.parent / config != path:
         config = path.parent / config
     envs = spec.env if isinstance(spec.env, list) else [spec.env]
     seeds: Any = range(spec.seeds) if isinstance(spec.seeds, int) else list(dict.fromkeys(spec.seeds))
-    grids = [[_axis(*item) for item in grid.items()] for grid in (spec.grid if isinstance(spec.grid, list) else [spec.grid or {}])]
+    grids = [
+        [_axis(*item) for item in grid.items()]
+        for grid in (spec.grid if isinstance(spec.grid, list) else [spec.grid or {}])
+    ]
     limits.SWEEP_RUNS.check(len(envs) * len(seeds) * sum(math.prod(map(len, axes)) for axes in grids))
     baselines = [canonical(name) for name in spec.baselines or []]
     registry.check_keys("baseline", baselines, BASELINES)
@@ -109,7 +118,14 @@ def load(source: str | os.PathLike | Mapping[str, Any]) -> Plan:
     if clash := {"seed", "env"} & {*keys, *(spec.set or {})}:
         raise ValueError(f"{clash.pop()!r} cannot be set or swept here: list seeds and env at the top of the file")
     runs = [
-        Run(env, labels, seed, {k: _meaning(k, v) for k, v in settings.items() if k != "seed"}, spec.test_episodes, spec.curve_points)
+        Run(
+            env,
+            labels,
+            seed,
+            {k: _meaning(k, v) for k, v in settings.items() if k != "seed"},
+            spec.test_episodes,
+            spec.curve_points,
+        )
         for seed in seeds
         for env, labels, settings in cells
     ]

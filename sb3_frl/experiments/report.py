@@ -46,7 +46,9 @@ def report(folder: str | os.PathLike) -> Path:
     except ImportError as error:
         raise ImportError('Reports need an extra: run pip install ".[report]" in the sb3-frl checkout') from error
     finished = [run for run in runs if "test_reward" in run]
-    template = jinja2.Template(Path(__file__).with_name("report.html.j2").read_text("utf-8"), autoescape=True, trim_blocks=True)
+    template = jinja2.Template(
+        Path(__file__).with_name("report.html.j2").read_text("utf-8"), autoescape=True, trim_blocks=True
+    )
     warned = Counter(warning for run in finished for warning in run["warnings"])
     page = template.render(
         title=plan["title"],

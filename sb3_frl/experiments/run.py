@@ -49,7 +49,14 @@ class Run:
             described = codec.encode({name: value for name, value in settings.items() if name not in _INCIDENTAL})
         except codec.NotBuiltInError as error:
             raise ValueError(f"A sweep cannot store {error.args[0]!r}: register it, and use its name") from None
-        return {"env": self.env, "seed": self.seed, "settings": described, "test_episodes": self.test_episodes, "curve_points": self.curve_points, "code": _custom_code(settings)}
+        return {
+            "env": self.env,
+            "seed": self.seed,
+            "settings": described,
+            "test_episodes": self.test_episodes,
+            "curve_points": self.curve_points,
+            "code": _custom_code(settings),
+        }
 
     @cached_property
     def key(self) -> str:
@@ -78,7 +85,11 @@ def _source(function: Any) -> str:
         return inspect.getsource(function if inspect.isfunction(function) else type(function))
     except (OSError, TypeError):
         code = getattr(function, "__code__", None)
-        return f"{code.co_code!r}{code.co_names}{[c for c in code.co_consts if not inspect.iscode(c)]}" if code else repr(function)
+        return (
+            f"{code.co_code!r}{code.co_names}{[c for c in code.co_consts if not inspect.iscode(c)]}"
+            if code
+            else repr(function)
+        )
 
 
 class _Curve(BaseCallback):

@@ -112,7 +112,10 @@ def sweep(
         raise ValueError(f"Another sweep is running in {out}: wait for it, or choose another folder") from None
     listing = [{"key": run.key, "env": run.env, "labels": run.labels, "seed": run.seed} for run in plan.runs]
     total = len({run.key for run in plan.runs})
-    with lock, tqdm(total=total, initial=total - len(pending), unit="run", smoothing=0, disable=not progress_bar) as bar:
+    with (
+        lock,
+        tqdm(total=total, initial=total - len(pending), unit="run", smoothing=0, disable=not progress_bar) as bar,
+    ):
         store.save_plan({"title": plan.title, "keys": plan.keys, "runs": listing})
 
         def ended(run: Run, record: dict[str, Any]) -> None:

@@ -14,8 +14,17 @@ def flat_rows(store: Store) -> list[dict[str, Any]]:
     for run in store.rows():
         last = run.get("curve", [{}])[-1]
         row = {"env": run["env"], **{key: run["labels"].get(key, "") for key in keys}, "seed": run["seed"]}
-        outcome = {"test_reward": run.get("test_reward"), "rounds": last.get("round"), "timesteps": last.get("timesteps")}
-        outcome |= {"seconds": run.get("seconds"), **run.get("ensemble", {}), "error": run.get("error"), "run": run["key"]}
+        outcome = {
+            "test_reward": run.get("test_reward"),
+            "rounds": last.get("round"),
+            "timesteps": last.get("timesteps"),
+        }
+        outcome |= {
+            "seconds": run.get("seconds"),
+            **run.get("ensemble", {}),
+            "error": run.get("error"),
+            "run": run["key"],
+        }
         rows.append(row | {name if name not in row else f"{name}_result": value for name, value in outcome.items()})
     return rows
 

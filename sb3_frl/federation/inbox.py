@@ -39,11 +39,7 @@ class Inbox:
             verdict = "unexpected"
         elif reply.agent in self.replies:
             verdict = "duplicate"
-        elif update is None or returns is None or lengths is None:
-            verdict = "malformed"
-        elif update.shape != broadcast.parameters.shape or returns.shape != lengths.shape:
-            verdict = "malformed"
-        elif not (0 <= reply.n_steps < 2**40 and np.all((lengths >= 0) & (lengths < 2**31))):
+        elif update is None or returns is None or lengths is None or update.shape != broadcast.parameters.shape or returns.shape != lengths.shape or not (0 <= reply.n_steps < 2**40 and np.all((lengths >= 0) & (lengths < 2**31))):
             verdict = "malformed"
         else:
             copies = update.astype(np.float64), int(reply.n_steps), returns.copy(), lengths.copy()

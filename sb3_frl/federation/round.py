@@ -102,7 +102,9 @@ class Federation:
             rows = np.array([reply.update for reply in replies], dtype=np.float64)
             bad = np.array([reply.agent in attackers for reply in replies])
 
-            own, own_steps = server.update(broadcast) if server and self.pipeline.rule.needs_server_update else (None, 0)
+            own, own_steps = (
+                server.update(broadcast) if server and self.pipeline.rule.needs_server_update else (None, 0)
+            )
             key = rng.key(self.seed, "server", group, self.round)
             context = Context(0, key, self.states.get(group), broadcast.batch_size, own)
             notes = self.adversary.rewrite(rows, bad, broadcast, self.pipeline, context, self.seed)

@@ -20,7 +20,9 @@ def reported(replies: list[Reply]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def honest_episodes(groups: list[GroupReport]) -> tuple[np.ndarray, np.ndarray]:
-    return reported([r for group in groups for r, bad in zip(group.replies, group.bad.tolist(), strict=True) if not bad])
+    return reported(
+        [r for group in groups for r, bad in zip(group.replies, group.bad.tolist(), strict=True) if not bad]
+    )
 
 
 def _rollout_tags(groups: list[GroupReport]) -> dict[str, float]:

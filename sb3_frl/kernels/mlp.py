@@ -158,7 +158,9 @@ def backward(parameters: Any, shape: Any, units: Any, stride: int, samples: int,
             for first in range(0, n_in, 4):
                 i, j, k, m = four(first, n_in)
                 rows, at = (weights + i, weights + j, weights + k, weights + m), source + s
-                a, b, c, d = add_products((zero, zero, zero, zero), parameters, rows, n_in, units, target + s, stride, n_out)
+                a, b, c, d = add_products(
+                    (zero, zero, zero, zero), parameters, rows, n_in, units, target + s, stride, n_out
+                )
                 a = through(a, load(units, at + i * stride), activation)
                 b = through(b, load(units, at + j * stride), activation)
                 c = through(c, load(units, at + k * stride), activation)

@@ -65,7 +65,9 @@ def _lanewise(function: Any, arity: int, emit: Callable[..., Any]) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = signature.return_type
         operands = [
-            value if kind == vector else _repeat(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
+            value
+            if kind == vector
+            else _repeat(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
             for kind, value in zip(signature.args, values, strict=True)
         ]
         return emit(builder, *operands)
@@ -110,7 +112,9 @@ def _loader(registers: int) -> Any:
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             kind = context.get_value_type(vector)
-            return builder.load(builder.bitcast(_address(context, builder, signature, values), kind.as_pointer()), align=4)
+            return builder.load(
+                builder.bitcast(_address(context, builder, signature, values), kind.as_pointer()), align=4
+            )
 
         return vector(array, types.intp), emit
 

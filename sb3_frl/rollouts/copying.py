@@ -44,7 +44,9 @@ def is_memoryless(env: gym.Env) -> bool:
     """Whether we know that nothing in the env outlives a seeded reset, so that agents can share copies of it."""
     *outer, base = layers(env)
     return type(base).__module__.startswith("gymnasium.envs.") and all(
-        type(layer) in (*BOOKKEEPING, Monitor, Tally) or is_time_limit(layer) or type(layer).__module__ == wrappers.__name__
+        type(layer) in (*BOOKKEEPING, Monitor, Tally)
+        or is_time_limit(layer)
+        or type(layer).__module__ == wrappers.__name__
         for layer in outer
     )
 

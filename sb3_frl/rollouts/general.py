@@ -47,7 +47,9 @@ class _Log:
 
 
 class GeneralEngine:
-    def __init__(self, policy: ActorCriticPolicy, sites: Mapping[int, Site], horizon: int | None, envpool: bool) -> None:
+    def __init__(
+        self, policy: ActorCriticPolicy, sites: Mapping[int, Site], horizon: int | None, envpool: bool
+    ) -> None:
         self._network, self._sampler = Network(policy), make_sampler(policy.action_space)
         self._sites, self._horizon, self._envpool = sites, horizon, envpool
         self._stock = Stock()
@@ -101,7 +103,9 @@ class GeneralEngine:
         tape = Tape(join(log.observations), np.concatenate(log.actions), times, numbers)
         return Episodes(agents, size, buffer, lengths, returns, n_times, width, tape)
 
-    def _run(self, pool: Pool, numbers: np.ndarray, keys: list[int], conducts: np.ndarray, endless: bool, log: _Log) -> None:
+    def _run(
+        self, pool: Pool, numbers: np.ndarray, keys: list[int], conducts: np.ndarray, endless: bool, log: _Log
+    ) -> None:
         sampler, generators = self._sampler, [np.random.default_rng(key) for key in keys]
         random, constant = conducts == "random_action", conducts == "constant_action"
         misbehaves = random.any() or constant.any()
@@ -127,7 +131,9 @@ class GeneralEngine:
             observations, rewards, ended, reported = pool.step(running, sampler.for_env(actions))
             log.rewards.append(rewards)
             if ended:
-                log.reported |= {numbers[i]: value for i, value in zip(ended, reported, strict=True) if value is not None}
+                log.reported |= {
+                    numbers[i]: value for i, value in zip(ended, reported, strict=True) if value is not None
+                }
                 going = np.ones(len(running), bool)
                 going[ended] = False
                 running, numbers, noise = running[going], numbers[going], noise[:, going]

@@ -32,7 +32,9 @@ def is_plain_monitor(layer: gym.Env) -> bool:
 
 def time_limit(env: gym.Env) -> int | None:
     """The tightest limit: an outer ``TimeLimit`` does not lift an inner one."""
-    return min((layer._max_episode_steps for layer in layers(env) if hasattr(layer, "_max_episode_steps")), default=None)
+    return min(
+        (layer._max_episode_steps for layer in layers(env) if hasattr(layer, "_max_episode_steps")), default=None
+    )
 
 
 def _comparable(value: Any) -> Any:
@@ -61,7 +63,9 @@ def differences(env: gym.Env, fresh: gym.Env) -> list[str]:
     names = [name for name, value in original.items() if own.get(name) != value and name != "_ezpickle_kwargs"]
     if not type(env).__module__.startswith("gymnasium."):  # we cannot tell a stranger's episode state from a setting
         names += [name for name in own if name not in original]
-    return names + [name for name in vars(env) if hasattr(type(env), name) and name not in vars(fresh) and _shadows(name)]
+    return names + [
+        name for name in vars(env) if hasattr(type(env), name) and name not in vars(fresh) and _shadows(name)
+    ]
 
 
 def _shadows(name: str) -> bool:

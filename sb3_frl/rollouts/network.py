@@ -74,7 +74,9 @@ class Network:
         with th.no_grad():
             return th.cat(list(self._log_probs(observations, actions, steps))).numpy(force=True)
 
-    def gradient(self, observations: Observations, actions: np.ndarray, steps: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def gradient(
+        self, observations: Observations, actions: np.ndarray, steps: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
         """The sum over the chosen steps of weight times grad log pi."""
         total = th.zeros(self._learning.size, device=self._policy.device)
         chunks = th.as_tensor(weights, device=total.device).split(self._chunk)

@@ -103,7 +103,9 @@ def _from_instance(env: gym.Env, vec_monitors: Sequence[VecMonitor] = ()) -> Sit
     build = copier(env)
     facts = describe(env)
     if isinstance(build, str):
-        return Site(facts._replace(task=f"the env is stepped itself, because {build}"), None, env, build, None, [*vec_monitors])
+        return Site(
+            facts._replace(task=f"the env is stepped itself, because {build}"), None, env, build, None, [*vec_monitors]
+        )
     monitors = [layer for layer in layers(env) if isinstance(layer, Monitor)]
     return Site(facts, build, env, monitors=[*monitors[:1], *vec_monitors])
 

@@ -36,7 +36,9 @@ def _check(root: yaml.Node) -> None:
                 line = key.start_mark.line + 1
                 if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                     if key.value in lines:
-                        raise ValueError(f"line {line}: {key.value!r} is already set on line {lines[key.value]}: keep one")
+                        raise ValueError(
+                            f"line {line}: {key.value!r} is already set on line {lines[key.value]}: keep one"
+                        )
                     lines[key.value] = line
                 stack += [(key, depth + 1), (value, depth + 1)]
 

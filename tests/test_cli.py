@@ -1,0 +1,141 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import weights
+
+from sb3_frl import Federated, FedPG, cli, evaluate
+
+TINY = ["-s", "n_agents=4", "-s", "batch_size=4", "-s", "seed=0", "--no-progress"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the command in this process, and returns its exit code or message, and its output."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["sb3-frl", *arguments])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return exit_.value.code, capsys.readouterr().out
+
+    return call
+
+
+def test_training_equals_the_python_call_and_can_be_extended_and_evaluated(run):
+    settings = [
+        "-s",
+        "n_groups=2",
+        "-s",
+        "attack=Normalized",
+        "-s",
+        "attack_kwargs.zeta_hat=1e-1",
+        "-s",
+        "aggregator=[nnm, median]",
+    ]
+    assert run("train", "CartPole-v1", "-c", "fang2025", "-o", "my run", *TINY, *settings, "-s", "n_rounds=2")[0] == 0
+    assert "exists: add --resume" in run("train", "CartPole-v1", "-o", "my run")[0]
+    assert run("train", "--resume", "-o", "my run", "-s", "n_rounds=5", "--no-progress")[0] == 0
+    options = {
+        "n_groups": 2,
+        "attack": "normalized",
+        "attack_kwargs": {"zeta_hat": 0.1},
+        "aggregator": ["nnm", "median"],
+    }
+    model = FedPG.from_config(
+        "fang2025", "CartPole-v1", n_agents=4, batch_size=4, seed=0, n_rounds=5, **options
+    ).learn()
+    assert np.array_equal(weights(FedPG.load("my run/model")), weights(model))
+    output = run("evaluate", "my run")[1]
+    assert f"Test reward: {evaluate(model):.1f}" in output
+    assert "certified_states_1" in output
+
+
+def test_a_config_that_names_an_algorithm_trains_federated(run):
+    run(
+        "train",
+        "CartPole-v1",
+        "-c",
+        "federated_ppo",
+        "-s",
+        "n_agents=2",
+        "-s",
+        "n_timesteps=1e3",
+        "-s",
+        "n_workers=1",
+        "--tensorboard",
+    )
+    assert Federated.load("runs/CartPole-v1_1/model").num_timesteps == 1024
+    assert Path("runs/CartPole-v1_1/Federated_1").is_dir()
+
+
+def test_list_shows_what_an_imported_module_registers(run, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("my_rules.py").write_text("import sb3_frl\nsb3_frl.register_aggregator('first_row', lambda rows: rows[0])")
+    output = run("list", "--import", "my_rules")[1]
+    assert all(name in output for name in ("first_row", "fedpg_br", "zeta_hat", "fang2025", "fang_fig03"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "CartPole-v1", "-s", "atack=trim"], "did you mean 'attack'"),
+        (["train", "CartPole-v1", "-s", "attack"], "KEY=VALUE"),
+        (["train", "CartPole-v1", "-c", "fang2024"], "did you mean 'fang2025'"),
+        (["train", "--resume", "-o", "nowhere"], "earlier run"),
+        (["evaluate", "nothing.zip"], "No such file"),
+        (["report", "."], "holds no sweep"),
+    ],
+)
+def test_mistakes_get_one_line(run, arguments, message):
+    code, _ = run(*arguments)
+    assert message in code
+    assert "\n" not in code
+    assert os.listdir() == []
+
+
+def test_help_imports_nothing_heavy():
+    check = "import sys, sb3_frl.cli; assert not {'torch', 'numba', 'numpy'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def living(group):
+    """The processes of a group that are not zombies."""
+    lines = subprocess.run(["ps", "-A", "-o", "pgid=,stat="], capture_output=True, text=True).stdout.splitlines()
+    return [line for line in lines if int(line.split()[0]) == group and "Z" not in line]
+
+
+def wait_until(condition):
+    give_up = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < give_up
+        time.sleep(0.02)
+
+
+def start(*arguments):
+    """Start the command as a terminal would: in a group of its own, and with Ctrl-C not ignored."""
+    script = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import sb3_frl.cli as c; c.main()"
+    )
+    return subprocess.Popen(
+        [sys.executable, "-c", script, *arguments], process_group=0, stderr=subprocess.PIPE, text=True
+    )
+
+
+def test_ctrl_c_leaves_a_checkpoint_that_resumes_exactly_and_no_process(run):
+    settings = [*TINY, "-s", "engine=general", "-s", "n_rounds=300", "-s", "horizon=20", "-s", "n_workers=2"]
+    process = start("train", "CartPole-v1", "-o", "run", "--checkpoint-every", "0", *settings)
+    wait_until(Path("run/model.zip").exists)
+    os.killpg(process.pid, signal.SIGINT)
+    errors = process.communicate()[1]
+    assert (process.returncode, "Traceback" in errors, "--resume" in errors) == (130, False, True)
+    wait_until(lambda: not living(process.pid))
+    assert 0 < FedPG.load("run/model").num_rounds < 300
+    run("train", "CartPole-v1", "-o", "run", "--resume", *settings)
+    run("train", "CartPole-v1", "-o", "whole", *settings)
+    assert np.array_equal(weights(FedPG.load("run/model")), weights(FedPG.load("whole/model")))

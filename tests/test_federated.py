@@ -1,0 +1,182 @@
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from helpers import weights
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import load_results
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_frl import EnsembleVotingPolicy, Federated, evaluate
+from sb3_frl.attacks import ATTACKS
+from sb3_frl.wrappers import Physics
+
+OFF_POLICY = {"learning_starts": 8, "batch_size": 8, "buffer_size": 500}
+CASES = {
+    PPO: ("CartPole-v1", {"n_steps": 32, "batch_size": 32, "n_epochs": 2}),
+    A2C: ("CartPole-v1", {"n_steps": 8}),
+    DQN: ("CartPole-v1", OFF_POLICY),
+    SAC: ("Pendulum-v1", OFF_POLICY | {"train_freq": 8}),
+    TD3: ("Pendulum-v1", OFF_POLICY | {"train_freq": 8, "action_noise": NormalActionNoise(np.zeros(1), np.ones(1))}),
+}
+
+
+def federated(algorithm=PPO, env=None, **overrides):
+    options = {
+        "n_agents": None if isinstance(env, list) else 3,
+        "n_rounds": 2,
+        "local_steps": 32,
+        "seed": 0,
+        "n_workers": 1,
+    }
+    options |= {"policy_kwargs": {"net_arch": [8]}, "algorithm_kwargs": CASES[algorithm][1], "device": "cpu"}
+    return Federated("MlpPolicy", env or CASES[algorithm][0], algorithm, **options | overrides)
+
+
+def site_learners(model):
+    return [site.learner for site in model._crew._team._learners.values()]
+
+
+@pytest.mark.parametrize("algorithm", CASES)
+def test_a_round_of_fedavg_is_the_mean_of_the_sites_parameters(algorithm):
+    model = federated(algorithm, aggregator="fedavg").learn()
+    states = [learner.policy.state_dict() for learner in site_learners(model)]
+    ours = model.policy.state_dict()
+    for name, value in ours.items():
+        expected = (
+            ours[name.replace("_target", "")] if "_target" in name else th.stack([s[name] for s in states]).mean(0)
+        )
+        th.testing.assert_close(value, expected)
+    assert any(not th.equal(states[0][name], states[1][name]) for name in ours)
+    assert model.num_timesteps == 2 * 3 * 32
+
+
+@pytest.mark.parametrize("algorithm", CASES)
+def test_workers_change_no_bit_and_a_saved_model_goes_on(algorithm):
+    model = federated(algorithm, n_workers=2, attack="sign_flip").learn()
+    assert np.array_equal(weights(model), weights(federated(algorithm, attack="sign_flip").learn()))
+    model.save("model")
+    loaded = Federated.load("model", n_workers=1)
+    assert np.array_equal(loaded.broadcast()[0].parameters, model.broadcast()[0].parameters)
+    assert not np.array_equal(weights(loaded.learn()), weights(model))
+
+
+def test_the_entropy_coefficient_is_shared_and_targets_optimisers_and_buffers_stay_on_the_site():
+    model = federated(SAC, aggregator="fedavg").learn()
+    learners, policy = site_learners(model), model.policy
+    sent = model.broadcast()[0].parameters
+    assert len(sent) == sum(p.numel() for p in [*policy.actor.parameters(), *policy.critic.parameters()]) + 1
+    assert sent[-1] == pytest.approx(np.mean([learner.log_ent_coef.item() for learner in learners]))
+    assert sent[-1] != 0
+    assert [learner.replay_buffer.size() for learner in learners] == [64] * 3
+    assert all(next(iter(learner.actor.optimizer.state.values()))["step"] == 7 for learner in learners)
+    assert not policy.actor.optimizer.state
+
+
+class Normed(FlattenExtractor):
+    def __init__(self, space):
+        super().__init__(space)
+        self.norm = th.nn.BatchNorm1d(4)
+
+    def forward(self, observations):
+        return self.norm(observations)
+
+
+def test_batch_norm_statistics_are_shared_and_no_attack_makes_a_variance_negative():
+    options = {"aggregator": "fedavg", "policy_kwargs": {"features_extractor_class": Normed}, "n_rounds": 1}
+    model = federated(**options).learn()
+    means = th.stack([learner.policy.features_extractor.norm.running_mean for learner in site_learners(model)])
+    th.testing.assert_close(model.policy.features_extractor.norm.running_mean, means.mean(0))
+    model = federated(attack=lambda view: np.full(view.own.shape, -9.0), **options).learn()
+    assert model.policy.features_extractor.norm.running_var.min() == 0
+
+
+def test_observation_statistics_are_shared_and_monitors_are_told():
+    venv = VecNormalize(make_vec_env("CartPole-v1", 3, monitor_dir="log"))
+    model = federated(env=venv, aggregator="fedavg").learn()
+    means = [learner.get_vec_normalize_env().obs_rms.mean for learner in site_learners(model)]
+    np.testing.assert_allclose(venv.obs_rms.mean, np.mean(means, axis=0), atol=1e-6)
+    assert venv.obs_rms.mean.any()
+    assert 0 < load_results("log").l.sum() <= model.num_timesteps
+    with pytest.raises(ValueError, match="would couple the groups"):
+        federated(env=venv, n_groups=3)
+
+
+def test_schedules_run_once_over_the_whole_training():
+    seen = []
+    model = federated(
+        n_agents=1, n_rounds=None, local_steps=64, learning_rate=lambda progress: seen.append(progress) or 1e-3
+    )
+    model.learn(256)
+    assert list(dict.fromkeys(seen)) == [1 - k / 8 for k in range(9)]
+    model = federated(
+        DQN, algorithm_kwargs=OFF_POLICY | {"exploration_fraction": 1.0, "exploration_final_eps": 0.0}, n_rounds=4
+    )
+    model.learn(callback=lambda local, _: local["self"].num_rounds < 3)
+    assert [learner.exploration_rate for learner in site_learners(model)] == pytest.approx([0.25] * 3)
+
+
+def test_every_attack_and_the_rules_with_state_or_a_server_env_run():
+    clean = weights(federated(aggregator="fedavg", n_rounds=1).learn())
+    for attack in set(ATTACKS.built_in) - {"reward_shuffle"}:  # CartPole's rewards are all alike
+        assert not np.array_equal(
+            clean, weights(federated(aggregator="fedavg", attack=attack, n_byzantine=2, n_rounds=1).learn())
+        ), attack
+    assert federated(aggregator="fltrust").learn().num_timesteps == 2 * 4 * 32
+    assert np.isfinite(weights(federated(aggregator="centered_clipping", momentum=0.5).learn())).all()
+
+
+def test_groups_are_independent_and_certify():
+    clean = federated(n_groups=3).learn()
+    attacked = federated(n_groups=3, attack="reward_flip", placement=clean.groups[0]).learn()
+    assert isinstance(clean.policy, EnsembleVotingPolicy)
+    same = [
+        np.array_equal(a.parameters_to_vector(), b.parameters_to_vector())
+        for a, b in zip(clean.policies, attacked.policies, strict=True)
+    ]
+    assert same == [False, True, True]
+
+
+def test_sites_are_evaluated_each_in_its_own_env():
+    sites = [lambda limit=limit: gym.make("CartPole-v1", max_episode_steps=limit) for limit in (2, 3, 4)]
+    assert federated(env=sites).learn().evaluate_sites(2).tolist() == [2, 3, 4]
+
+
+def test_a_reply_has_one_size_however_long_the_episodes_are():
+    sites = [lambda limit=limit: gym.make("CartPole-v1", max_episode_steps=limit) for limit in (1, 500)]
+    replies = federated(env=sites).learn()._report.groups[0].replies
+    assert np.count_nonzero(replies[0].lengths) == 32
+    assert len(pickle.dumps(replies[0])) == len(pickle.dumps(replies[1]))
+
+
+def test_ppo_learns_on_different_poles_despite_an_attacker():
+    sites = [lambda length=length: Physics(gym.make("CartPole-v1"), length=length) for length in (0.4, 0.5, 0.6)]
+    arguments = {"n_steps": 256, "batch_size": 128, "gae_lambda": 0.8}
+    options = {
+        "algorithm_kwargs": arguments,
+        "learning_rate": 3e-3,
+        "policy_kwargs": None,
+        "n_rounds": 12,
+        "n_workers": 2,
+    }
+    assert evaluate(federated(env=sites, attack="sign_flip", **options).learn(), "CartPole-v1") > 100
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"algorithm": "PP0"}, "did you mean 'PPO'"),
+        ({"algorithm_kwargs": {"n_step": 4}}, "did you mean 'n_steps'"),
+        ({"algorithm_kwargs": {"seed": 1}}, "Take seed out"),
+        ({"algorithm": "SAC"}, "SAC cannot run this"),
+        ({"estimator": "gpomdp"}, "Unknown argument 'estimator'"),
+    ],
+)
+def test_bad_arguments_name_the_fix(options, message):
+    with pytest.raises(ValueError, match=message):
+        Federated("MlpPolicy", "CartPole-v1", **options)

@@ -1,0 +1,151 @@
+import csv
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+from test_cli import living, start, wait_until
+
+from sb3_frl import Federated, FedPG, evaluate, register_aggregator, report, sweep
+from sb3_frl.algorithms import configs
+from sb3_frl.experiments import markup, plan
+from sb3_frl.experiments.summary import estimate
+
+SETTINGS = {"n_rounds": 4, "n_agents": 6, "batch_size": 4, "learning_rate": 0.05}
+GRID = {"aggregator": ["fedavg", "Median"], "attack": ["none", "normalized"]}
+
+
+def run(out="out", **changes):
+    return sweep(
+        {"env": "CartPole-v1", "config": "fang2025", "set": SETTINGS, "grid": GRID} | changes, out, progress_bar=False
+    )
+
+
+def stored(out="out"):
+    return {path.name: path.stat().st_mtime_ns for path in Path(out, "runs").glob("*.json")}
+
+
+def test_results_equal_the_same_calls_by_hand():
+    rows = run(seeds=2, grid=GRID | {"n_groups": [1, 3]})
+    assert len(rows) == 16
+    for row in rows:
+        cell = {"aggregator": row["aggregator"], "attack": row["attack"], "n_groups": int(row["n_groups"])}
+        model = FedPG.from_config("fang2025", "CartPole-v1", seed=row["seed"], **SETTINGS, **cell).learn()
+        assert (row["test_reward"], row["timesteps"]) == (evaluate(model), model.num_timesteps)
+    with open("out/results.csv", newline="") as file:
+        assert [float(row["test_reward"]) for row in csv.DictReader(file)] == [row["test_reward"] for row in rows]
+    settings = {"n_agents": 2, "n_timesteps": 2000}
+    (row,) = run("ppo", config="federated_ppo", set=settings, grid=None)
+    assert row["test_reward"] == evaluate(
+        Federated.from_config("federated_ppo", "CartPole-v1", seed=0, **settings).learn()
+    )
+
+
+def test_only_new_runs_are_run_and_changed_settings_never_reuse_a_result():
+    run()
+    first = stored()
+    assert len(run(seeds=2, grid={"attack": [None, "Normalized", "zero"], "aggregator": ["fedavg", "median"]})) == 12
+    assert first.items() < stored().items()
+    assert len(stored()) == 12
+    shutil.copy(configs.locate("fang2025"), "mine.yml")
+    run(config="mine.yml")
+    assert len(stored()) == 12
+    Path("mine.yml").write_text(Path("mine.yml").read_text().replace("gamma: 0.999", "gamma: 0.9"))
+    assert len(run(config="mine.yml")) == 4
+    assert len(stored()) == 16
+
+
+def test_a_killed_sweep_loses_no_run_repeats_none_and_leaves_no_process():
+    Path("sweep.yml").write_text("env: CartPole-v1\nseeds: 12\nset: {n_rounds: 15}\n")
+    process = start("sweep", "sweep.yml", "--out", "out")
+    wait_until(stored)
+    with pytest.raises(ValueError, match="Another sweep is running"):
+        sweep("sweep.yml", "out")
+    os.kill(process.pid, signal.SIGKILL)
+    process.communicate()
+    wait_until(lambda: not living(process.pid))
+    before = stored()
+    assert len(before) < 12
+    assert len(sweep("sweep.yml", "out", progress_bar=False)) == 12
+    assert before.items() < stored().items()
+
+
+def test_a_failing_cell_is_recorded_the_rest_go_on_and_an_edited_rule_runs_again():
+    register_aggregator("fragile", lambda rows: 1 / 0)
+    register_aggregator("fatal", lambda rows: os._exit(1))
+    rows = run(grid={"aggregator": ["fragile", "fatal", "median"]})
+    assert [row["error"] for row in rows] == ["ZeroDivisionError: division by zero", "The run's process died", None]
+    assert "ZeroDivisionError" in report("out").read_text()
+    register_aggregator("fragile", lambda rows: rows[0])
+    (first,) = run(grid={"aggregator": ["fragile"]})
+    register_aggregator("fragile", lambda rows: -rows[0])
+    assert first["error"] is None
+    assert run(grid={"aggregator": ["fragile"]})[0]["run"] != first["run"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"grid": {"aggregator": ["median", "krun"]}}, "aggregator=krun.*did you mean 'krum'"),
+        ({"grid": {"n_groups": [1, 7]}}, "n_groups=7.*more than the 6 agents"),
+        ({"grid": {"atack": ["zero"]}}, "did you mean 'attack'"),
+        ({"grid": {"attack": ["none", None]}}, "none twice"),
+        ({"grid": {"seed": [1, 2]}}, "list seeds"),
+        ({"grids": {}}, "did you mean 'grid'"),
+        ({"seeds": 10**9}, "above the limit"),
+        ({"baselines": ["single"]}, "single_agent"),
+        ({"set": {"aggregator": max}}, "register it"),
+    ],
+)
+def test_every_cell_is_checked_before_the_first_runs(changes, message):
+    with pytest.raises(ValueError, match=message):
+        run(**changes)
+    assert not Path("out").exists()
+
+
+def test_the_report_has_every_figure_and_keeps_labels_as_text():
+    hostile = "=1+$x_$ <b>&|"
+    grid = {"rule": {hostile: {"aggregator": "median"}, "_mean": None}, "attack": ["none", "zero"], "n_groups": [1, 3]}
+    rows = run(title="<script>", seeds=2, grid=grid, baselines=["no_attack", "single_agent", "honest_only"])
+    steps = {row["baseline"]: row["timesteps"] for row in rows}
+    assert steps["single_agent"] < steps["honest_only"] / 2
+    page = report("out").read_text()
+    assert not re.search(r'<script|<b>|(src|href)="(?!data:)', page)
+    assert (page.count("<img"), "baseline: single_agent" in page, "&lt;b&gt;" in page) == (4, True, True)
+    names = {
+        f"CartPole-v1_{name}.{suffix}"
+        for name in ("heat_map", "curves", "ensemble", "certified")
+        for suffix in ("png", "pdf")
+    }
+    assert set(os.listdir("out/figures")) == names
+    assert f"'{hostile}" in Path("out/results.csv").read_text()
+    assert r"=1+\$x\_\$ \textless{}b\textgreater{}\&\textbar{}" in Path("out/tables/CartPole-v1.tex").read_text()
+    last = Path("out/tables/CartPole-v1.md").read_text().splitlines()[2].rstrip(" |").split(" | ")[-3:]
+    assert last[2] == min(last[:2], key=lambda text: float(text.split()[0]))
+    assert markup.markdown([["a|b"], ["[x](y)"]]) == "| a\\|b |\n| --- |\n| [x]\\(y) |\n"
+
+
+def test_intervals_are_seeded_and_match_scipys_bootstrap():
+    values = np.random.default_rng(0).exponential(size=25)
+    ours = estimate(values)
+    assert ours == estimate(values[::-1])
+    interval = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
+    assert (ours.mean, ours.low, ours.high) == pytest.approx((values.mean(), *interval), rel=0.04)
+
+
+def test_a_sweep_folder_of_format_1_opens_whole():
+    shutil.copytree(Path(__file__).parent / "fixtures" / "format1_sweep", "out")
+    written = Path("out/results.csv").read_text()
+    assert "2 of 2 runs" in report("out").read_text()
+    assert Path("out/results.csv").read_text() == written
+
+
+@pytest.mark.parametrize("name", configs.names(plan.SWEEPS))
+def test_every_cell_of_a_shipped_sweep_builds(name):
+    runs = plan.load(name).runs
+    cells = [each for each in runs if each.seed == runs[0].seed]
+    assert all(each.build().num_rounds == 0 for each in cells)
