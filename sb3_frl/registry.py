@@ -5,7 +5,7 @@ import difflib
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, TypeVar, dataclass_transform
+from typing import Any, Generic, TypeVar, cast, dataclass_transform
 
 import pydantic
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 def options(cls: type[T]) -> type[T]:
     """Make a frozen dataclass whose fields are checked and converted (``"1e-3"`` becomes a float)."""
     config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True, defer_build=True)
-    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config)
+    return cast(type[T], pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config))
 
 
 def canonical(name: str) -> str:
@@ -121,7 +121,8 @@ class Registry(Generic[T]):
             else:
                 plain[name] = value
         check_keys(f"{self.kind} option", plain, [*shared, *(key for target in targets for key in keywords(target))])
-        parts, common = [], {}
+        parts: list[T] = []
+        common: dict[str, Any] = {}
         for target in targets:
             values = {**sections.get(id(target), {}), **plain}
             common |= {key: values[key] for key in shared if key in values}

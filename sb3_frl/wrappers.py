@@ -149,7 +149,7 @@ class Physics(gym.Wrapper, RecordConstructorArgs):
     MuJoCo envs take ``gravity`` (downward, in m/s^2), ``mass_scale``, ``damping_scale`` and ``friction_scale``.
     """
 
-    def __init__(self, env: gym.Env, **constants: float) -> None:
+    def __init__(self, env: gym.Env, **constants: Any) -> None:
         RecordConstructorArgs.__init__(self, **constants)
         gym.Wrapper.__init__(self, env)
         self.constants = {name: float(value) for name, value in constants.items()}

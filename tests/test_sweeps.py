@@ -98,7 +98,7 @@ def test_a_failing_cell_is_recorded_the_rest_go_on_and_an_edited_rule_runs_again
         ({"grids": {}}, "did you mean 'grid'"),
         ({"seeds": 10**9}, "above the limit"),
         ({"baselines": ["single"]}, "single_agent"),
-        ({"set": {"aggregator": max}}, "register it"),
+        ({"set": {"aggregator": max}, "grid": None}, "register it"),
     ],
 )
 def test_every_cell_is_checked_before_the_first_runs(changes, message):

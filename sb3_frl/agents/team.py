@@ -19,8 +19,9 @@ class Job(NamedTuple):
 class Team(Protocol):
     """An agent's reply must not depend on its block, or on the process that runs it."""
 
-    #: Whether any process can run any agent in any round, because agents keep nothing between rounds.
-    roams: bool
+    @property
+    def roams(self) -> bool:
+        """Whether any process can run any agent in any round, because agents keep nothing between rounds."""
 
     def agents_per_block(self, batch_size: int) -> int: ...
 

@@ -23,7 +23,7 @@ class Leap(int):
         leap.previous = previous
         return leap
 
-    def __iadd__(self, other: int) -> "Leap":  # type: ignore[misc]
+    def __iadd__(self, other: int) -> "Leap":
         return Leap(int(self) + other, self.previous)
 
     def __mod__(self, frequency: Any) -> Any:

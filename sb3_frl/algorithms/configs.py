@@ -5,12 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import sb3_frl
 from sb3_frl.registry import canonical, unknown
 from sb3_frl.storage import yaml_files
 from sb3_frl.storage.literals import interpret
 
-_PACKAGE = Path(sb3_frl.__file__).parent
+_PACKAGE = Path(__file__).parent.parent
 #: Inside the package in a wheel, and beside it in a checkout.
 FOLDER = next(path for path in (_PACKAGE / "zoo_configs", _PACKAGE.parent / "zoo_configs") if path.is_dir())
 

@@ -84,7 +84,7 @@ class Federated(Shell):
         device: th.device | str = "auto",
         **mistyped: Any,
     ) -> None:
-        arguments = {name: value for name, value in locals().items() if name in FederatedSettings.__dataclass_fields__}  # type: ignore[attr-defined]
+        arguments = {name: value for name, value in locals().items() if name in FederatedSettings.__dataclass_fields__}
         super().__init__(policy, env, arguments | mistyped)
 
     def _configure(self) -> None:
@@ -162,7 +162,7 @@ class Federated(Shell):
         return "sb3"
 
     def _make_team(self, sites: Sequence[Site], seed: int) -> TrainingTeam:
-        normalizer = self._vec_normalize_env and pickle.dumps(self._vec_normalize_env)
+        normalizer = None if self._vec_normalize_env is None else pickle.dumps(self._vec_normalize_env)
         return TrainingTeam(self._recipe(), dict(enumerate(sites)), self._expected_steps(), seed, normalizer)
 
     def _make_server(self, sites: Sequence[Site]) -> TrainingServer:

@@ -108,7 +108,7 @@ class FedPG(Shell):
         device: th.device | str = "auto",
         **mistyped: Any,
     ) -> None:
-        arguments = {name: value for name, value in locals().items() if name in FedPGSettings.__dataclass_fields__}  # type: ignore[attr-defined]
+        arguments = {name: value for name, value in locals().items() if name in FedPGSettings.__dataclass_fields__}
         super().__init__(policy, env, arguments | mistyped)
 
     @property

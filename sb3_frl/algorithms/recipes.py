@@ -69,6 +69,7 @@ class EnvRecipe:
         if self.normalize:
             arguments = self.normalize if isinstance(self.normalize, dict) else {}
             check_keys("normalize option", arguments, keywords(VecNormalize))
-            testing = {"training": False, "norm_reward": False} if for_testing else {}
-            env = VecNormalize(env, **{"gamma": gamma or 0.99} | arguments | testing)
+            testing: dict[str, Any] = {"training": False, "norm_reward": False} if for_testing else {}
+            arguments = {"gamma": gamma or 0.99, **arguments, **testing}
+            env = VecNormalize(env, **arguments)
         return VecFrameStack(env, self.frame_stack) if self.frame_stack else env

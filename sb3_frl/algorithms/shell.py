@@ -121,7 +121,7 @@ class Shell(TrainingLoop):
         archive.write(path, self.kind, data, {**self.get_parameters(), "pytorch_variables": variables})
 
     @classmethod
-    def load(  # type: ignore[override]
+    def load(
         cls,
         path: archive.File,
         env: Any = None,
@@ -149,7 +149,7 @@ class Shell(TrainingLoop):
             saved = {name: value for name, value in saved.items() if name not in _NOT_SAVED}
             if ":" in str(data["settings"].get("server_env")) and "server_env" not in replacements:
                 saved["server_env"] = SERVER_ENV_NOT_SAVED  # making "module:Env" would import that module
-            arguments = saved | kwargs | {"device": device}
+            arguments: dict[str, Any] = {**saved, **kwargs, "device": device}
             model = cls(arguments.pop("policy"), spaces, **arguments)
             model._restore(
                 data["progress"], tensors, reseeded=kwargs.get("seed") not in (None, data["settings"].get("seed"))

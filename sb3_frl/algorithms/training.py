@@ -17,22 +17,22 @@ from stable_baselines3.common.utils import get_latest_run_id
 
 from sb3_frl.agents.cluster import call_at_site
 from sb3_frl.algorithms import callbacks
-from sb3_frl.algorithms.base import FederationCore
 from sb3_frl.algorithms.budget import DEFAULT_ROUNDS, Budget
 from sb3_frl.algorithms.evaluation import mean_return
+from sb3_frl.algorithms.rounds import Rounds
 from sb3_frl.federation import statistics
 from sb3_frl.federation.round import RoundReport
 from sb3_frl.policies.isolation import one_thread
 from sb3_frl.rollouts.sites import Site
 
 
-class TrainingLoop(FederationCore):
+class TrainingLoop(Rounds):
     #: What ``learn()`` takes for `total_timesteps` if it gets none: a config's ``n_timesteps``.
     default_timesteps: int | None = None
     _run_folder: str | None = None
     _logging_to: tuple[int, str | None] | None = None
 
-    def learn(  # type: ignore[override]
+    def learn(
         self,
         total_timesteps: int | None = None,
         callback: MaybeCallback = None,

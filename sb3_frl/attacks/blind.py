@@ -54,5 +54,5 @@ class Variance(Attack):
 
     def forge(self, view: View) -> np.ndarray:
         diameter = math.sqrt(geometry.squared_distances(view.own).max())
-        direction = geometry.unit(view.rng.uniform(-1, 1, view.own.shape[1]))
+        direction = geometry.unit(view.rng.uniform(-1, 1, len(view.mean)))
         return geometry.mean(view.own) + self.factor * diameter * direction

@@ -88,7 +88,7 @@ class EnsembleVotingPolicy(BasePolicy):
             inputs = np.ascontiguousarray(observation, np.float32).reshape(len(observation) if batched else 1, -1)
             outputs = np.array([voter.outputs(inputs) for voter in self._voters])
             finite = np.isfinite(outputs)
-            voting = np.ones(outputs.shape[:2], bool) if finite.all() else finite.all(axis=2)
+            voting: Any = np.ones(outputs.shape[:2], bool) if finite.all() else finite.all(axis=2)
             if box:
                 return np.minimum(np.maximum(outputs, self._low), self._high), voting, batched
             return outputs.argmax(axis=2, keepdims=True), voting, batched
@@ -107,7 +107,7 @@ class EnsembleVotingPolicy(BasePolicy):
         indices = np.nan_to_num(actions).astype(np.int64) - np.array(offsets)[:, None]
         return indices, voting & ((indices >= 0) & (indices < self._sizes)).all(axis=2), batched
 
-    def _decide(self, actions: np.ndarray, voting: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def _decide(self, actions: np.ndarray, voting: np.ndarray) -> tuple[np.ndarray, Any]:
         if isinstance(self.action_space, spaces.Box):
             centre = votes.centre(actions, voting, self.vote, self.trim)
             return np.minimum(np.maximum(centre, self._low), self._high).astype(self.action_space.dtype), None
@@ -157,7 +157,7 @@ class EnsembleVotingPolicy(BasePolicy):
         archive.write(path, "EnsembleVotingPolicy", data, {"policy": self.state_dict()})
 
     @classmethod
-    def load(  # type: ignore[override]
+    def load(
         cls,
         path: archive.File,
         device: th.device | str = "auto",

@@ -60,7 +60,7 @@ def heat_map(table: Table) -> Figure:
     image = axis.imshow(values, cmap="viridis", aspect="auto", vmin=low, vmax=max(high, low + 1e-9))
     for (row, column), value in np.ndenumerate(values):
         if not np.isnan(value):
-            shade = "black" if image.norm(value) > 0.55 else "white"
+            shade = "black" if value - low > 0.55 * (high - low) else "white"
             text = f"{value:.0f}" if np.nanmax(np.abs(values)) >= 20 else f"{value:.2f}"
             axis.text(column, row, text, ha="center", va="center", color=shade)
     axis.axvline(len(table.columns) - 0.5, color="white", linewidth=4)

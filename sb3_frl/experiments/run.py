@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-import sb3_frl
 from sb3_frl.aggregators import AGGREGATORS
 from sb3_frl.algorithms.choice import algorithm_for, defaults
 from sb3_frl.algorithms.evaluation import play, site_to_test
@@ -25,6 +24,7 @@ from sb3_frl.ensemble.evaluation import Witness, shares
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.policies.isolation import one_thread
 from sb3_frl.storage import codec
+from sb3_frl.version import VERSION
 
 #: Settings that say where or how loudly a run takes place, and do not change its result.
 _INCIDENTAL = ("n_workers", "verbose", "tensorboard_log", "cluster", "resources")
@@ -136,5 +136,5 @@ def execute(run: Run, n_workers: int = 1) -> dict[str, Any]:
         "byzantine": model.byzantine,
         "seconds": round(time.perf_counter() - started, 3),
         "warnings": sorted({str(warning.message) for warning in caught if warning.category is UserWarning}),
-        "versions": {"sb3-frl": sb3_frl.__version__} | {name: importlib.metadata.version(name) for name in packages},
+        "versions": {"sb3-frl": VERSION} | {name: importlib.metadata.version(name) for name in packages},
     }

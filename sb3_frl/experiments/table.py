@@ -41,6 +41,7 @@ def write_csv(store: Store) -> list[dict[str, Any]]:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerows([map(_as_text, line) for line in [columns, *([row.get(c) for c in columns] for row in rows)]])
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_as_text(row.get(column)) for column in columns] for row in rows)
     write_atomically(store.folder / "results.csv", text.getvalue().encode())
     return rows

@@ -17,6 +17,17 @@ def _numbers(value: Any) -> np.ndarray | None:
     return array if array.dtype.kind in "fiu" and array.ndim == 1 else None
 
 
+def _well_formed(reply: Reply, shape: tuple[int, ...]) -> Reply | None:
+    """A copy of the reply that the sender can no longer change, or None if it is not what a reply must be."""
+    update, returns, lengths = _numbers(reply.update), _numbers(reply.returns), _numbers(reply.lengths)
+    if update is None or returns is None or lengths is None or update.shape != shape or returns.shape != lengths.shape:
+        return None
+    if not (0 <= reply.n_steps < 2**40 and np.all((lengths >= 0) & (lengths < 2**31))):
+        return None
+    numbers = int(reply.agent), int(reply.round)
+    return Reply(*numbers, update.astype(np.float64), int(reply.n_steps), returns.copy(), lengths.copy())
+
+
 class Inbox:
     """Takes the first well-formed reply of each invited agent, and counts the others by reason."""
 
@@ -30,7 +41,6 @@ class Inbox:
     def submit(self, reply: Reply) -> str:
         """Take a reply from outside. Returns "accepted", "late", "unexpected", "duplicate" or "malformed"."""
         broadcast = self.broadcasts[0]
-        update, returns, lengths = _numbers(reply.update), _numbers(reply.returns), _numbers(reply.lengths)
         if not all(isinstance(number, int | np.integer) for number in (reply.agent, reply.round, reply.n_steps)):
             verdict = "malformed"
         elif reply.round < broadcast.round:
@@ -39,11 +49,10 @@ class Inbox:
             verdict = "unexpected"
         elif reply.agent in self.replies:
             verdict = "duplicate"
-        elif update is None or returns is None or lengths is None or update.shape != broadcast.parameters.shape or returns.shape != lengths.shape or not (0 <= reply.n_steps < 2**40 and np.all((lengths >= 0) & (lengths < 2**31))):
+        elif (clean := _well_formed(reply, broadcast.parameters.shape)) is None:
             verdict = "malformed"
         else:
-            copies = update.astype(np.float64), int(reply.n_steps), returns.copy(), lengths.copy()
-            self.accept(Reply(int(reply.agent), broadcast.round, *copies))
+            self.accept(clean)
             return "accepted"
         self.rejected[verdict] += 1
         return verdict

@@ -1,6 +1,7 @@
 """A round's numbers, under the tags that the logger gets."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def _group_tags(group: GroupReport) -> dict[str, float]:
     aggregate, bad, norms = group.aggregate, group.bad, geometry.norms(group.rows)
     sound = np.ones(len(bad), bool) if aggregate.sound is None else aggregate.sound
     kept = sound if aggregate.kept is None else aggregate.kept
-    tags = {
+    tags: dict[str, Any] = {
         "update/aggregate_norm": geometry.norm(aggregate.update),
         "filter/kept": np.count_nonzero(kept),
         "filter/screened": np.count_nonzero(~sound),

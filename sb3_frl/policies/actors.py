@@ -43,7 +43,8 @@ class MlpPolicy(ActorCriticPolicy):
         if kwargs.get("optimizer_kwargs") is None and kwargs.get("optimizer_class", th.optim.Adam) is th.optim.Adam:
             # Agents already apply momentum. Adam's own on top of it overshoots, and loses solved tasks.
             kwargs["optimizer_kwargs"] = {"betas": (0.0, 0.999), "eps": 1e-8}
-        super().__init__(observation_space, action_space, lr_schedule, **kwargs | {"share_features_extractor": True})
+        kwargs["share_features_extractor"] = True
+        super().__init__(observation_space, action_space, lr_schedule, **kwargs)
         self.output_tanh, self.uniform_init = output_tanh, uniform_init
         self._first_action = first_action(action_space)
         self.value_net = _NoCritic()  # type: ignore[assignment]
@@ -82,11 +83,13 @@ class CnnPolicy(MlpPolicy):
     """For image observations."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{"features_extractor_class": NatureCNN} | kwargs)
+        kwargs.setdefault("features_extractor_class", NatureCNN)
+        super().__init__(*args, **kwargs)
 
 
 class MultiInputPolicy(MlpPolicy):
     """For Dict observations."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{"features_extractor_class": CombinedExtractor} | kwargs)
+        kwargs.setdefault("features_extractor_class", CombinedExtractor)
+        super().__init__(*args, **kwargs)

@@ -70,7 +70,7 @@ def as_mlp(policy: BasePolicy) -> tuple[Mlp, Flat] | str:
     if len(hidden) > 1 or not {*hidden, *last} <= _ACTIVATIONS.keys():
         return "the activation is neither ReLU nor Tanh"
     log_std = [policy.log_std] if isinstance(getattr(policy, "log_std", None), th.Tensor) else []
-    flat = Flat([*log_std, *(tensor for layer in linears for tensor in (layer.weight, layer.bias))])  # type: ignore[misc,list-item]
+    flat = Flat([*log_std, *(tensor for layer in linears for tensor in (layer.weight, layer.bias))])  # type: ignore[list-item]
     if any(not tensor.is_cpu or tensor.dtype != th.float32 for tensor in flat.tensors):
         return "the policy is not float32 on the CPU"
     sizes = [int(np.prod(space.shape)), *(len(bias) for bias in flat.tensors[len(log_std) + 1 :: 2])]

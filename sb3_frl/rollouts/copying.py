@@ -64,7 +64,7 @@ def _repeats(env: gym.Env) -> bool:
             if terminated or truncated:
                 break
         runs.append(run)
-    return data_equivalence(*runs, exact=True)
+    return data_equivalence(runs[0], runs[1], exact=True)
 
 
 def copier(env: gym.Env) -> Callable[[], gym.Env] | str:

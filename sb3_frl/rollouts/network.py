@@ -1,6 +1,7 @@
 """The policy as the general engine uses it: outputs to sample from, and log-probabilities to differentiate."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -57,7 +58,7 @@ class Network:
             inputs = observations.astype(np.float32, copy=False).reshape(len(observations), -1)
             return self._mlp.outputs(self._parameters, inputs), self._deviation
         with th.no_grad():
-            law = self._policy.get_distribution(self._policy.obs_to_tensor(observations)[0]).distribution
+            law: Any = self._policy.get_distribution(self._policy.obs_to_tensor(observations)[0]).distribution
         if isinstance(law, th.distributions.Normal):
             return law.loc.numpy(force=True), law.scale.numpy(force=True)
         parts = law if isinstance(law, list) else [law]

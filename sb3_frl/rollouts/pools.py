@@ -66,7 +66,8 @@ class GymPool:
 
     def step(self, running: np.ndarray, actions: np.ndarray) -> Stepped:
         observations: list[Any] = []
-        rewards, ended, reported, steps = [], [], [], self._steps
+        rewards: list[Any] = []
+        ended, reported, steps = [], [], self._steps
         try:
             for episode, action in zip(running.tolist(), actions):  # noqa: B905
                 observation, reward, terminated, truncated, info = steps[episode](action)

@@ -1,5 +1,6 @@
 """From what the user passed as `env` to one site for each agent."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -95,7 +96,7 @@ def portable_spec(env_id: str) -> EnvSpec:
     assert env.unwrapped.spec is not None
     spec = gym.spec(env.unwrapped.spec.id)
     env.close()
-    creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+    creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     return dataclasses.replace(spec, entry_point=creator)
 
 
@@ -118,7 +119,7 @@ def _built(factory: Callable[[], Any]) -> gym.Env:
 
 
 def _describe_built(factory: Callable[[], Any]) -> Facts:
-    with _built(factory) as env:
+    with contextlib.closing(_built(factory)) as env:
         return describe(env)
 
 

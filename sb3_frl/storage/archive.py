@@ -13,9 +13,9 @@ from typing import Any
 import stable_baselines3
 import torch as th
 
-import sb3_frl
 from sb3_frl import limits
 from sb3_frl.storage.files import write_atomically
+from sb3_frl.version import VERSION
 
 FORMAT_VERSION = 1
 
@@ -25,7 +25,7 @@ File = str | os.PathLike | io.BufferedIOBase
 def write(path: File, kind: str, data: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
     """A path with no suffix gets ``.zip``."""
     content = io.BytesIO()
-    header = {"format_version": FORMAT_VERSION, "kind": kind, "sb3_frl_version": sb3_frl.__version__}
+    header = {"format_version": FORMAT_VERSION, "kind": kind, "sb3_frl_version": VERSION}
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr("data", json.dumps({**header, **data}, indent=1))
         archive.writestr("_stable_baselines3_version", stable_baselines3.__version__)
@@ -62,7 +62,7 @@ def _check_header(path: File, data: Any, kinds: tuple[str, ...]) -> None:
         raise ValueError(f"{path} was not saved by sb3-frl: load it with the class that saved it, such as PPO.load")
     if data["format_version"] > FORMAT_VERSION:
         raise ValueError(
-            f"{path} has format {data['format_version']}, but this sb3-frl reads up to {FORMAT_VERSION}: upgrade sb3-frl"
+            f"{path} has format {data['format_version']}, but we read up to {FORMAT_VERSION}: upgrade sb3-frl"
         )
     if data["kind"] not in kinds:
         raise ValueError(f"{path} holds a {data['kind']}: load it with {data['kind']}.load")
