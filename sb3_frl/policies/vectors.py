@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -15,19 +16,34 @@ class Flat:
         self.tensors = list(tensors)
         self._ends = np.cumsum([0, *(tensor.numel() for tensor in self.tensors)]).tolist()
         self.size: int = self._ends[-1]
+        self._addresses: list[int] = []
+        self._arrays: list[np.ndarray] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_addresses": [], "_arrays": []}
+
+    def _views(self) -> list[np.ndarray] | None:
+        """NumPy views of tensors on the CPU, made again if someone has given a tensor new storage."""
+        addresses = [tensor.data_ptr() for tensor in self.tensors]
+        if addresses != self._addresses:
+            if not all(tensor.is_cpu for tensor in self.tensors):
+                return None
+            self._addresses, self._arrays = addresses, [tensor.detach().numpy() for tensor in self.tensors]
+        return self._arrays
 
     def read(self) -> np.ndarray:
         if not self.tensors:
             return np.empty(0, np.float32)
-        return np.concatenate([tensor.numpy(force=True) for tensor in self.tensors], axis=None, dtype=np.float32)
+        arrays = self._views() or [tensor.numpy(force=True) for tensor in self.tensors]
+        return np.concatenate(arrays, axis=None, dtype=np.float32)
 
     def write(self, vector: np.ndarray) -> None:
-        for tensor, start, stop in zip(self.tensors, self._ends, self._ends[1:], strict=False):
-            values = vector[start:stop].reshape(tensor.shape)
-            if tensor.is_cpu:
-                tensor.detach().numpy()[...] = values
+        for target, start, stop in zip(self._views() or self.tensors, self._ends, self._ends[1:], strict=False):
+            values = vector[start:stop].reshape(target.shape)
+            if isinstance(target, np.ndarray):
+                target[...] = values
             else:
-                tensor.detach().copy_(th.tensor(values))
+                target.detach().copy_(th.tensor(values))
 
 
 def split(policy: ActorCriticPolicy) -> tuple[Flat, Flat]:

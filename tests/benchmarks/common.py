@@ -1,0 +1,75 @@
+"""Timing and printing for the benchmarks."""
+
+import argparse
+import os
+import tempfile
+import time
+
+import gymnasium as gym
+
+
+def seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def best_seconds(function, budget=0.2, most=1000):
+    """The fastest of as many calls as fit in the budget, after one call to warm up."""
+    times = [seconds(function)]
+    if times[0] > 10 * budget:
+        return times[0]
+    times = [seconds(function)]
+    while sum(times) < budget and len(times) < most:
+        times.append(seconds(function))
+    return min(times)
+
+
+def bare_rate(env_id, duration=1.0):
+    """Steps per second of a ``gym.make(id).step`` loop on one core, with random actions drawn beforehand."""
+    env = gym.make(env_id)
+    env.reset(seed=0)
+    env.action_space.seed(0)
+    actions, count, start = [env.action_space.sample() for _ in range(1000)], 0, time.perf_counter()
+    while time.perf_counter() - start < duration:
+        for action in actions:
+            result = env.step(action)
+            if result[2] or result[3]:
+                env.reset()
+        count += len(actions)
+    return count / (time.perf_counter() - start)
+
+
+def training_rate(model, *arguments, **keywords):
+    before = model.num_timesteps
+    elapsed = seconds(lambda: model.learn(*arguments, **keywords))
+    return (model.num_timesteps - before) / elapsed
+
+
+def per_second(rate):
+    return f"{rate / 1e6:.1f}M" if rate >= 1e6 else f"{rate / 1e3:.1f}k"
+
+
+def header(*names):
+    print()
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def main(doc, sections):
+    """Run the sections that the command line names, or all, in a scratch folder."""
+    by_name = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser(description=doc)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(by_name))
+    chosen = parser.parse_args().sections or by_name
+    if unknown := set(chosen) - set(by_name):
+        parser.error(f"unknown section {unknown.pop()}: choose from {', '.join(by_name)}")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for name in chosen:
+            print(f"\n## {name}")
+            by_name[name]()

@@ -1,0 +1,92 @@
+"""How well and how fast `Federated` trains."""
+
+import functools
+
+import common
+import gymnasium as gym
+import numpy as np
+from common import header, row, seconds
+from stable_baselines3 import PPO, SAC
+
+from sb3_frl import Federated, FedPG, evaluate
+from sb3_frl.policies.isolation import one_thread
+from sb3_frl.wrappers import Physics
+
+PPO_ARGUMENTS = {"n_steps": 512, "batch_size": 128, "gae_lambda": 0.8, "gamma": 0.98, "learning_rate": 1e-3}
+
+
+def pole(length):
+    return Physics(gym.make("CartPole-v1"), length=length)
+
+
+def one_site():
+    header("steps", "PPO", "one site with `fedavg`")
+    curves = []
+    for seed in range(5):
+        plain = PPO("MlpPolicy", "CartPole-v1", seed=seed, device="cpu", **PPO_ARGUMENTS)
+        site = Federated("MlpPolicy", "CartPole-v1", PPO, PPO_ARGUMENTS, n_agents=1, aggregator="fedavg", seed=seed)
+        with one_thread():
+            curves.append(
+                [
+                    [evaluate(m.learn(4096, reset_num_timesteps=False), "CartPole-v1") for m in (plain, site)]
+                    for _ in range(4)
+                ]
+            )
+    for stage, rewards in enumerate(np.transpose(curves, (1, 2, 0)), start=1):
+        row(f"{4096 * stage:,}", *(f"{each.mean():.0f} ({each.min():.0f} to {each.max():.0f})" for each in rewards))
+
+
+def poles():
+    header("aggregator", "attack", "mean over the sites", "worst site")
+    sites = [functools.partial(pole, length) for length in np.linspace(0.3, 1.0, 10)]
+    cases = [{"attack": attack} for attack in ("sign_flip", "normalized", "adaptive")]
+    for case in [*cases, {"attack": "sign_flip", "aggregator": "fedavg"}]:
+        rewards = Federated("MlpPolicy", sites, PPO, PPO_ARGUMENTS, seed=0, **case).learn(200_000).evaluate_sites()
+        row(case.get("aggregator", "default"), case["attack"], f"{rewards.mean():.1f}", f"{rewards.min():.1f}")
+
+
+def pendulum():
+    header("attack, 1 of 5 sites", "test reward over 50 episodes")
+    for attack in ("sign_flip", "adaptive"):
+        row(
+            attack,
+            f"{evaluate(Federated.from_config('federated_sac', 'Pendulum-v1', attack=attack, seed=0).learn(), n_episodes=50):.1f}",
+        )
+
+
+def overhead():
+    """On one core, the time of a round against the time inside the sites' own ``learn()``; then on all cores."""
+    header("algorithm", "ms a round on one core", "added by federation", "speed-up on all cores")
+    for config, env, base in [("federated_ppo", "CartPole-v1", PPO), ("federated_sac", "Pendulum-v1", SAC)]:
+        inside = [0.0]
+
+        class Timed(base):
+            def learn(self, *arguments, inside=inside, **keywords):
+                inside[0] += seconds(functools.partial(super().learn, *arguments, **keywords))
+
+        options = {"n_agents": 4, "n_rounds": 2, "seed": 0}
+        model = Federated.from_config(config, env, algorithm=Timed, n_workers=1, **options).learn()
+        inside[0] = 0.0
+        whole = seconds(model.learn)
+        parallel = seconds(Federated.from_config(config, env, **options).learn().learn)
+        row(base.__name__, f"{500 * whole:.0f}", f"{whole / inside[0] - 1:.1%}", f"{whole / parallel:.2f}x")
+
+
+def dict_observations():
+    """FedPG's defaults on CartPole with its observation split into a Dict."""
+
+    def make():
+        half = gym.spaces.Box(-np.inf, np.inf, (2,))
+        space = gym.spaces.Dict(cart=half, pole=half)
+        return gym.wrappers.TransformObservation(
+            gym.make("CartPole-v1"), lambda x: {"cart": x[:2], "pole": x[2:]}, space
+        )
+
+    header("rounds", "test reward")
+    model = FedPG("MultiInputPolicy", make, n_rounds=5, seed=0)
+    for _ in range(3):
+        row(model.num_rounds + 5, f"{evaluate(model.learn(), make):.1f}")
+
+
+if __name__ == "__main__":
+    common.main(__doc__, [one_site, poles, pendulum, overhead, dict_observations])

@@ -1,0 +1,29 @@
+title: "How soon the defaults solve CartPole under attack"
+env: CartPole-v1
+seeds: 3
+curve_points: 15
+set: {n_rounds: 30}
+grid:
+  attack:
+    none: {}
+    random_action: {attack: random_action}
+    constant_action: {attack: constant_action}
+    reward_flip: {attack: reward_flip}
+    reward_shuffle: {attack: reward_shuffle}
+    random_noise: {attack: random_noise}
+    sign_flip: {attack: sign_flip}
+    zero: {attack: zero}
+    nan: {attack: nan}
+    variance: {attack: variance}
+    trim: {attack: trim}
+    mimic: {attack: mimic}
+    shejwalkar: {attack: shejwalkar}
+    min_max: {attack: min_max}
+    min_sum: {attack: min_sum}
+    alie: {attack: alie}
+    ipm: {attack: ipm}
+    normalized: {attack: normalized}
+    adaptive: {attack: adaptive}
+    drift: {attack: drift}
+    drift to zero: {attack: drift, attack_kwargs: {towards: zero}}
+    drift to infinity: {attack: drift, attack_kwargs: {towards: infinity}}
