@@ -16,9 +16,10 @@ class Limit:
             raise ValueError(f"{self.what} is {size:,}, above the limit of {self.most:,}: {self.fix}")
 
 
-AGENTS = Limit("n_agents", 100_000, "use fewer agents")
-UPDATE_VALUES = Limit("agents x parameters", 500_000_000, "use fewer agents or a smaller network")
+AGENTS = Limit("n_agents", 10_000, "use fewer agents")
+UPDATE_VALUES = Limit("agents x parameters", 200_000_000, "use fewer agents or a smaller network")
 AGENT_STEPS = Limit("episodes x horizon of one agent", 10_000_000, "lower batch_size or horizon")
+AGENT_OBSERVATIONS = Limit("episodes x horizon x observation size", 10_000_000_000, "lower batch_size or horizon")
 ROUND_EPISODES = Limit("agents x episodes of one round", 50_000_000, "lower batch_size or n_agents")
 YAML_BYTES = Limit("the YAML file's size in bytes", 1_000_000, "is this the right file?")
 YAML_DEPTH = Limit("the YAML file's nesting", 20, "flatten it")

@@ -1,3 +1,5 @@
+import os
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -337,6 +339,11 @@ def test_an_endless_env_asks_for_a_horizon():
     with pytest.raises(ValueError, match="pass horizon="):
         small(endless, n_agents=1, batch_size=2).learn()
     assert small(endless, horizon=7).learn().num_timesteps == 2 * 6 * 4 * 7
+
+
+def test_mujoco_leaves_no_log_file_behind():
+    small("HalfCheetah-v5", horizon=2, n_workers=2).learn()
+    assert os.listdir() == []
 
 
 def test_envpool_plays_the_same_problem():

@@ -14,7 +14,7 @@ CartPole-v1: &cartpole
   horizon: 500
   estimator: whitened
   momentum: 0.0
-  policy_kwargs: "dict(net_arch=[16, 16], activation_fn=nn.ReLU, output_tanh=True, uniform_init=True, optimizer_kwargs=dict(eps=1e-8))"
+  policy_kwargs: "dict(net_arch=[16, 16], activation_fn=nn.ReLU, output_tanh=True, uniform_init=True, optimizer_kwargs=dict(betas=(0.9, 0.999)))"
   aggregator: fedpg_br
   aggregator_kwargs:
     max_byzantine: 0.3
@@ -29,7 +29,7 @@ LunarLander-v3:
   batch_size: [26, 38]
   gamma: 0.99
   horizon: 1000
-  policy_kwargs: "dict(net_arch=[64, 64], activation_fn=nn.Tanh, output_tanh=True, uniform_init=True, optimizer_kwargs=dict(eps=1e-8))"
+  policy_kwargs: "dict(net_arch=[64, 64], activation_fn=nn.Tanh, output_tanh=True, uniform_init=True, optimizer_kwargs=dict(betas=(0.9, 0.999)))"
   aggregator_kwargs:
     max_byzantine: 0.3
     fedpg_br: {sigma: 0.07, delta: 0.6}
@@ -44,7 +44,7 @@ HalfCheetah-v5:
   batch_size: [46, 50]
   learning_rate: !!float 8e-5
   gamma: 0.995
-  policy_kwargs: "dict(net_arch=[64, 64], activation_fn=nn.Tanh, output_tanh=True, uniform_init=True, log_std_init=-2.0, optimizer_kwargs=dict(eps=1e-8))"
+  policy_kwargs: "dict(net_arch=[64, 64], activation_fn=nn.Tanh, output_tanh=True, uniform_init=True, log_std_init=-2.0, optimizer_kwargs=dict(betas=(0.9, 0.999)))"
   aggregator_kwargs:
     max_byzantine: 0.3
     fedpg_br: {sigma: 0.9, delta: 0.6}

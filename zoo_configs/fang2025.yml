@@ -13,7 +13,7 @@ CartPole-v1: &cartpole
   horizon: 500
   estimator: whitened
   momentum: 0.0
-  policy_kwargs: "dict(net_arch=[16, 16], activation_fn=nn.ReLU, output_tanh=True, uniform_init=True, optimizer_kwargs=dict(eps=1e-8))"
+  policy_kwargs: "dict(net_arch=[16, 16], activation_fn=nn.ReLU, output_tanh=True, uniform_init=True, optimizer_kwargs=dict(betas=(0.9, 0.999)))"
   aggregator: fedavg
   aggregator_kwargs:
     max_byzantine: 0.3
@@ -32,7 +32,7 @@ LunarLander-v3:
   learning_rate: !!float 3e-3
   gamma: 0.99
   horizon: 1000
-  policy_kwargs: "dict(net_arch=[64, 64], activation_fn=nn.Tanh, output_tanh=True, uniform_init=True, optimizer_kwargs=dict(eps=1e-8))"
+  policy_kwargs: "dict(net_arch=[64, 64], activation_fn=nn.Tanh, output_tanh=True, uniform_init=True, optimizer_kwargs=dict(betas=(0.9, 0.999)))"
   aggregator_kwargs:
     max_byzantine: 0.3
     fedpg_br: {sigma: 0.07, delta: 0.6}
@@ -50,7 +50,7 @@ InvertedPendulum-v5:
   gamma: 0.995
   horizon: 1000
   # The paper gives no action deviation. Fan's code, on which it builds, caps the log deviation at -2.
-  policy_kwargs: "dict(net_arch=[64, 64], activation_fn=nn.Tanh, output_tanh=True, uniform_init=True, log_std_init=-2.0, optimizer_kwargs=dict(eps=1e-8))"
+  policy_kwargs: "dict(net_arch=[64, 64], activation_fn=nn.Tanh, output_tanh=True, uniform_init=True, log_std_init=-2.0, optimizer_kwargs=dict(betas=(0.9, 0.999)))"
   aggregator_kwargs:
     max_byzantine: 0.3
     fedpg_br: {sigma: 0.25, delta: 0.6}

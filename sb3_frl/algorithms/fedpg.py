@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch as th
+from gymnasium.spaces import flatdim
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
@@ -163,6 +164,9 @@ class FedPG(Shell):
 
     def _make_group(self) -> tuple[BasePolicy, GradientLearner]:
         arguments = copy.deepcopy(self.policy_kwargs)
+        if arguments.get("optimizer_class", th.optim.Adam) is th.optim.Adam:
+            # Agents already apply momentum. Adam's own on top of it overshoots, and loses solved tasks.
+            arguments["optimizer_kwargs"] = {"betas": (0.0, 0.999), **(arguments.get("optimizer_kwargs") or {})}
         policy = self.policy_class(
             self.observation_space, self.action_space, self.policy_class._dummy_schedule, **arguments
         ).to(self.device)
@@ -198,6 +202,7 @@ class FedPG(Shell):
         for site in dict.fromkeys(sites):
             longest = min(filter(None, (site.facts.time_limit, horizon)), default=0)
             limits.AGENT_STEPS.check(max(self._batch_sizes) * longest)
+            limits.AGENT_OBSERVATIONS.check(max(self._batch_sizes) * longest * flatdim(site.facts.observation_space))
             if site.build is None and not site.facts.memoryless and site.pinned_because:
                 users = [agent for agent, own in enumerate(sites) if own is site]
                 if not any(set(users) <= set(group) for group in self.groups):

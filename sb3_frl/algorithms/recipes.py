@@ -10,10 +10,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack,
 
 from sb3_frl import wrappers
 from sb3_frl.registry import check_keys, keywords, options, unknown
-from sb3_frl.rollouts.sites import portable_spec
+from sb3_frl.rollouts.ids import make, portable_spec
 
-_GYMNASIUM = ("TimeLimit", "FlattenObservation", "FrameStackObservation", "TimeAwareObservation", "ClipAction")
-_GYMNASIUM += ("RescaleAction", "ClipReward", "GrayscaleObservation", "ResizeObservation", "StickyAction")  # type: ignore[assignment]
+_GYMNASIUM = ["TimeLimit", "FlattenObservation", "FrameStackObservation", "TimeAwareObservation", "ClipAction"]
+_GYMNASIUM += ["RescaleAction", "ClipReward", "GrayscaleObservation", "ResizeObservation", "StickyAction"]
 #: The wrappers that a file may name. Importing any other would run code that the file chose.
 _WRAPPERS = {f"sb3_frl.wrappers.{name}": getattr(wrappers, name) for name in wrappers.__all__}
 _WRAPPERS |= {f"gymnasium.wrappers.{name}": getattr(gym.wrappers, name) for name in _GYMNASIUM}
@@ -33,7 +33,7 @@ def _wrapper(entry: Any) -> tuple[type, dict[str, Any]]:
 
 def _build(spec: Any, arguments: dict[str, Any], layers: list[tuple[type, dict[str, Any]]]) -> gym.Env:
     try:
-        env = gym.make(spec, **arguments)
+        env = make(spec, **arguments)
     except TypeError as error:
         raise ValueError(f"Bad env_kwargs {arguments}: {str(error).partition(' was raised')[0]}") from None
     for cls, wrapper_arguments in layers:

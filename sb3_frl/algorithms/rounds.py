@@ -148,7 +148,8 @@ class Rounds(FederationCore):
         """Hand in a reply. Returns "accepted", or why not: "late", "unexpected", "duplicate" or "malformed"."""
         self._inbox = self._inbox or self._federation.broadcast(self._progress())
         verdict = self._inbox.submit(reply)
-        self.counts[verdict] += verdict != "accepted"
+        if verdict != "accepted":
+            self.counts[verdict] += 1
         return verdict
 
     def finish_round(self) -> dict[str, float]:

@@ -25,8 +25,8 @@ from sb3_frl.storage.literals import interpret
 #: Settings that describe a machine and not a model. A file must not choose where this process connects to.
 _NOT_SAVED = ("device", "n_workers", "cluster", "resources", "deadline")
 #: Attributes that are saved as they are.
-_PROGRESS = ("num_timesteps", "default_timesteps", "_first_entropy", "_scheduled_rounds", "_group_steps")
-_PROGRESS += ("_learning_began", "_n_updates", "_run_folder")  # type: ignore[assignment]
+_PROGRESS = ["num_timesteps", "default_timesteps", "_first_entropy", "_scheduled_rounds", "_group_steps"]
+_PROGRESS += ["_learning_began", "_n_updates", "_run_folder"]
 
 
 def _running_statistics(normalizer: VecNormalize | None) -> list[Any]:

@@ -21,7 +21,7 @@ from sb3_frl.experiments import plan as plans
 from sb3_frl.experiments.run import Run, execute
 from sb3_frl.experiments.store import Store
 from sb3_frl.experiments.table import write_csv
-from sb3_frl.rollouts.sites import portable_spec
+from sb3_frl.rollouts.ids import portable_spec
 
 
 class _Runner:

@@ -91,7 +91,7 @@ class Table:
         ]
         blank = [""] * len(self.columns)
         body += [[f"baseline: {describe(cell.labels)}", *blank, cell.reward.text()] for cell in self.baselines]
-        return [[self.column_key, *self.columns, "worst case"], *body]
+        return [[f"{self.column_key}:" if self.column_key else "", *self.columns, "worst case"], *body]
 
 
 def tables(keys: list[str], runs: list[dict[str, Any]]) -> list[Table]:

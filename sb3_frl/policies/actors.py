@@ -40,9 +40,6 @@ class MlpPolicy(ActorCriticPolicy):
         uniform_init: bool = False,
         **kwargs: Any,
     ) -> None:
-        if kwargs.get("optimizer_kwargs") is None and kwargs.get("optimizer_class", th.optim.Adam) is th.optim.Adam:
-            # Agents already apply momentum. Adam's own on top of it overshoots, and loses solved tasks.
-            kwargs["optimizer_kwargs"] = {"betas": (0.0, 0.999), "eps": 1e-8}
         kwargs["share_features_extractor"] = True
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
         self.output_tanh, self.uniform_init = output_tanh, uniform_init

@@ -3,21 +3,18 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, load_env_creator
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, VecNormalize, VecTransposeImage
 
 from sb3_frl.rollouts.copying import copier, is_memoryless
+from sb3_frl.rollouts.ids import make, portable_spec
 from sb3_frl.rollouts.inspection import layers, settings, time_limit
 from sb3_frl.rollouts.tasks import Task, as_task
-
-_EXTRAS = {"box2d": "box2d", "pygame": "box2d", "mujoco": "mujoco", "imageio": "mujoco"}
 
 
 class Facts(NamedTuple):
@@ -74,30 +71,6 @@ class Site:
             return self.build is not None and bool(cloudpickle.dumps(self.build))
         except Exception:
             return False
-
-
-def portable_spec(env_id: str) -> EnvSpec:
-    """A spec that builds the env in any process, whether or not it is registered there."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            env = gym.make(env_id)
-    except (gym.error.DependencyNotInstalled, ImportError) as error:
-        extra = next((extra for word, extra in _EXTRAS.items() if word in f"{error}".lower()), None)
-        name, _, version = env_id.rpartition("-v")
-        newest = max((spec.version or 0 for spec in gym.registry.values() if spec.name == name), default=0)
-        if version.isdigit() and int(version) < newest:
-            raise ValueError(f"{env_id} is retired: use {name}-v{newest}") from error
-        if extra is None:
-            raise
-        raise ImportError(f'{env_id} needs an extra: run pip install ".[{extra}]" in the sb3-frl checkout') from error
-    except gym.error.Error as error:
-        raise ValueError(f"Cannot make the env {env_id!r}: {error}") from None
-    assert env.unwrapped.spec is not None
-    spec = gym.spec(env.unwrapped.spec.id)
-    env.close()
-    creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-    return dataclasses.replace(spec, entry_point=creator)
 
 
 def _from_instance(env: gym.Env, vec_monitors: Sequence[VecMonitor] = ()) -> Site:
@@ -180,7 +153,7 @@ def make_sites(
 
     def site(agent: int, source: Any) -> Site:
         if isinstance(source, str):
-            build = functools.partial(gym.make, portable_spec(source.strip()))
+            build = functools.partial(make, portable_spec(source.strip()))
             instance = build()
             return Site(describe(instance), build, instance, env_id=source.strip())
         if isinstance(source, gym.Env):

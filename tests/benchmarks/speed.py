@@ -240,7 +240,7 @@ def scale():
                 lambda: aggregate(rows),
                 balancing(n_agents=n_agents, aggregator="median").learn,
             )
-        ]  # noqa: B023
+        ]
         row(f"{n_agents:,}", *(f"{1000 * each:,.1f}" for each in times), f"{rows.nbytes / 2**20:.0f} MB")
 
 
