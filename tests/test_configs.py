@@ -40,6 +40,7 @@ def load(text, encoding="utf-8"):
         ("\n", "  # é\r\n"),
         ("{net_arch: [8], activation_fn: nn.ReLU}", '"dict(net_arch=[8],\n     activation_fn=torch.nn.ReLU)"'),
         ("CartPole-v1:\n", "base: &base\n  gamma: 0.99\n  n_agents: 9\nCartPole-v1:\n  <<: *base\n"),
+        ("[8],", "['8'], output_tanh: 'false',"),
         ("CartPole-v1", "default"),
     ],
 )
@@ -74,13 +75,14 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i 
         (CLEAN + "  gamma: !!python/object/apply:open [sprung, w]\n", "could not determine a constructor"),
         (CLEAN + "  env_wrapper: os.system\n", "Unknown env_wrapper"),
         (CLEAN + "  algorithm: PPO\n", "Federated.from_config"),
+        (CLEAN.replace("n_agents: ", "n_agents:\xa0"), "no-break spaces"),
         ("", "key: value"),
         ("a: " + "[" * 5000, "nesting"),
         ("a: &a [*a]", "nesting"),
         (BOMB, "aliases expanded"),
         ("#" * 2_000_000, "size in bytes"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_bad_yaml_gets_a_one_line_error_and_runs_nothing(text, message):
     with pytest.raises(ValueError, match=message) as caught:

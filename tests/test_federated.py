@@ -7,6 +7,7 @@ import torch as th
 from helpers import weights
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -145,6 +146,14 @@ def test_groups_are_independent_and_certify():
 def test_sites_are_evaluated_each_in_its_own_env():
     sites = [lambda limit=limit: gym.make("CartPole-v1", max_episode_steps=limit) for limit in (2, 3, 4)]
     assert federated(env=sites).learn().evaluate_sites(2).tolist() == [2, 3, 4]
+
+
+def test_playing_in_the_given_env_does_not_restart_the_sites():
+    env = gym.make("CartPole-v1")
+    env.reset()
+    model = federated(DQN, env).learn()
+    evaluate_policy(model, env, 1)
+    assert [learner.replay_buffer.size() for learner in site_learners(model.learn())] == [128] * 3
 
 
 def test_a_reply_has_one_size_however_long_the_episodes_are():

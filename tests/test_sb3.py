@@ -147,6 +147,11 @@ def test_vec_env_wrappers_are_honoured():
     venv.close()
 
 
+def test_envs_that_wait_for_the_others_still_follow_the_policy():
+    small(VecNormalize(make_vec_env("CartPole-v1", 16, monitor_dir="log")), learning_rate=0.0).learn()
+    assert load_results("log").l.median() > 14  # a repeated action ends an episode in about 9 steps
+
+
 def test_vec_normalize_is_trained_used_and_saved_with_the_model():
     venv = VecNormalize(make_vec_env("CartPole-v1", 4))
     model = small(venv).learn()

@@ -5,7 +5,7 @@ import copy
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, SupportsFloat
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -19,6 +19,7 @@ from sb3_frl.agents.team import Job, fault
 from sb3_frl.federation.messages import Broadcast, Fault, Reply
 from sb3_frl.federation.steps import Correction
 from sb3_frl.policies.isolation import seeded
+from sb3_frl.rollouts.copying import Tally
 from sb3_frl.rollouts.pools import lean
 from sb3_frl.rollouts.sites import Site
 
@@ -30,24 +31,15 @@ _POISONS = {
 }
 
 
-class _Recorder(gym.Wrapper):
+class _Recorder(Tally):
     """Keeps the returns and lengths of this round's episodes."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.episodes: list[tuple[float, int]] = []
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        self._return, self._length = 0.0, 0
-        return self.env.reset(**kwargs)
-
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        result = self.env.step(action)
-        self._return += float(result[1])
-        self._length += 1
-        if result[2] or result[3]:
-            self.episodes.append((result[4].get("episode", {}).get("r", self._return), self._length))
-        return result
+    def ended(self, episode: dict[str, Any], info: dict[str, Any]) -> None:
+        self.episodes.append((info.get("episode", episode).get("r", episode["r"]), episode["l"]))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from sb3_frl.registry import options
 
 def clipping_factors(lengths: np.ndarray, radius: float) -> np.ndarray:
     """min(1, radius / length), and 1 for a length of zero."""
-    return np.divide(radius, lengths, out=np.ones(len(lengths)), where=lengths > radius)
+    return radius / np.maximum(lengths, radius) if radius > 0 else (lengths == 0).astype(float)
 
 
 @options
@@ -32,7 +32,7 @@ class CenteredClipping(Rule):
     n_iterations: PositiveInt = 3
 
     def __call__(self, rows: np.ndarray, context: Context) -> Outcome:
-        centre = np.zeros(rows.shape[1]) if context.state is None else context.state
+        centre = np.zeros(rows.shape[1]) + (0.0 if context.state is None else context.state)
         for _ in range(self.n_iterations):
             distances = geometry.distances_to(rows, centre)
             weights = clipping_factors(distances, self.tau or geometry.middle(distances)) / len(rows)

@@ -1,12 +1,28 @@
 """Pre-aggregators: steps before a rule that bring honest rows closer together or bound the bad ones."""
 
+from typing import Any
+
 import numpy as np
 from pydantic import PositiveInt
 
 from sb3_frl import geometry, rng
 from sb3_frl.aggregators.base import Context, PreAggregator
 from sb3_frl.aggregators.centres import clipping_factors
+from sb3_frl.kernels.jit import kernel
 from sb3_frl.registry import options
+
+
+@kernel
+def _neighbour_weights(squared: Any, ordered: Any, count: int) -> None:
+    """Turn distances into weights, in place. Rows that tie for the last places share them, whatever their order."""
+    for i in range(len(squared)):
+        furthest, nearer, tied = ordered[i, count - 1], 0, 0
+        for j in range(len(squared)):
+            nearer += squared[i, j] < furthest
+            tied += squared[i, j] == furthest
+        for j in range(len(squared)):
+            share = (count - nearer) / tied if squared[i, j] == furthest else 1.0 * (squared[i, j] < furthest)
+            squared[i, j] = share / count
 
 
 @options
@@ -16,11 +32,8 @@ class Nnm(PreAggregator):
     def __call__(self, rows: np.ndarray, context: Context) -> np.ndarray:
         count = len(rows) - context.max_byzantine
         squared = geometry.squared_distances(rows)
-        furthest = np.sort(squared, axis=1)[:, count - 1, None]
-        nearer, tied = squared < furthest, squared == furthest
-        # Rows that tie for the last places share them, so that positions do not matter.
-        share = (count - nearer.sum(axis=1, keepdims=True)) / tied.sum(axis=1, keepdims=True)
-        return geometry.mix((nearer + tied * share) / count, rows)
+        _neighbour_weights(squared, np.sort(squared, axis=1), count)
+        return geometry.mix(squared, rows)
 
 
 @options
@@ -32,7 +45,7 @@ class Arc(PreAggregator):
     def __call__(self, rows: np.ndarray, context: Context) -> np.ndarray:
         n, c, norms = len(rows), context.max_byzantine, geometry.norms(rows)
         radius = np.sort(norms)[n - 1 - 2 * c * (n - c) // n]
-        return rows * clipping_factors(norms, radius).astype(rows.dtype)[:, None]
+        return rows * clipping_factors(norms, radius).astype(rows.dtype, copy=False)[:, None]
 
 
 @options

@@ -17,8 +17,9 @@ class Estimate(NamedTuple):
     high: Any
     n: int
 
-    def text(self) -> str:
-        return f"{self.mean:.1f} [{self.low:.1f}, {self.high:.1f}]" if self.n > 1 else f"{self.mean:.1f}"
+    def text(self, digits: int = 1) -> str:
+        mean, low, high = (f"{value:.{digits}f}" for value in (self.mean, self.low, self.high))
+        return mean if low == high else f"{mean} [{low}, {high}]"
 
 
 def estimate(values: ArrayLike) -> Estimate:
@@ -83,14 +84,14 @@ class Table:
     def worst(self, row: str) -> Cell:
         return min(self.rows[row].values(), key=lambda cell: cell.reward.mean)
 
-    def lines(self) -> list[list[str]]:
+    def lines(self, digits: int = 1) -> list[list[str]]:
         """The header and the rows as text."""
-        body = [
-            [name, *(row[c].reward.text() if c in row else "" for c in self.columns), self.worst(name).reward.text()]
-            for name, row in self.rows.items()
-        ]
+        body = []
+        for name, row in self.rows.items():
+            cells = [*map(row.get, self.columns), self.worst(name)]
+            body.append([name, *(cell.reward.text(digits) if cell else "" for cell in cells)])
         blank = [""] * len(self.columns)
-        body += [[f"baseline: {describe(cell.labels)}", *blank, cell.reward.text()] for cell in self.baselines]
+        body += [[f"baseline: {describe(cell.labels)}", *blank, cell.reward.text(digits)] for cell in self.baselines]
         return [[f"{self.column_key}:" if self.column_key else "", *self.columns, "worst case"], *body]
 
 

@@ -1,10 +1,11 @@
 """Copying an environment that the user built, where that can be done faithfully."""
 
+import contextlib
 import copy
 import functools
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, SupportsFloat
 
 import cloudpickle
@@ -14,7 +15,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_frl import wrappers
-from sb3_frl.rollouts.inspection import BOOKKEEPING, differences, is_plain_monitor, is_time_limit, layers
+from sb3_frl.rollouts.inspection import BOOKKEEPING, all_settings, differences, is_plain_monitor, is_time_limit, layers
 
 _PROBE_STEPS = 20
 
@@ -31,8 +32,11 @@ class Tally(gym.Wrapper):
         self._return += float(result[1])
         self._length += 1
         if result[2] or result[3]:
-            result[4]["episode"] = {"r": self._return, "l": self._length}
+            self.ended({"r": self._return, "l": self._length}, result[4])
         return result
+
+    def ended(self, episode: dict[str, Any], info: dict[str, Any]) -> None:
+        info["episode"] = episode
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -51,20 +55,29 @@ def is_memoryless(env: gym.Env) -> bool:
     )
 
 
+def _probe(env: gym.Env, seed: int) -> Iterator[Any]:
+    """The observations and rewards of the first steps of a seeded episode."""
+    space = copy.deepcopy(env.action_space)
+    space.seed(seed)
+    yield copy.deepcopy(env.reset(seed=seed)[0])
+    for _ in range(_PROBE_STEPS):
+        observation, reward, terminated, truncated, _ = env.step(space.sample())
+        yield copy.deepcopy((observation, float(reward)))
+        if terminated or truncated:
+            return
+
+
 def _repeats(env: gym.Env) -> bool:
     """Whether the same seed and actions give the same steps twice. Running statistics, for one, do not."""
-    runs = []
-    for _ in range(2):
-        space = copy.deepcopy(env.action_space)
-        space.seed(0)
-        run = [copy.deepcopy(env.reset(seed=0)[0])]
-        for _ in range(_PROBE_STEPS):
-            observation, reward, terminated, truncated, _ = env.step(space.sample())
-            run.append(copy.deepcopy((observation, float(reward))))
-            if terminated or truncated:
-                break
-        runs.append(run)
-    return data_equivalence(runs[0], runs[1], exact=True)
+    return data_equivalence(list(_probe(env, 0)), list(_probe(env, 0)), exact=True)
+
+
+def changed_by_playing(spare: gym.Env) -> set[tuple[int, str]]:
+    """Which of `all_settings` are only the state of an episode. This uses up the given env."""
+    with contextlib.closing(spare):
+        before = all_settings(spare)
+        states = (all_settings(spare) for seed in (0, 1) for _ in _probe(spare, seed))
+        return {name for now in states for name, value in before.items() if now.get(name) != value}
 
 
 def copier(env: gym.Env) -> Callable[[], gym.Env] | str:

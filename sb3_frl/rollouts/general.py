@@ -3,6 +3,7 @@
 The episodes of a block of agents advance in lock step, with one forward pass for each step.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -60,7 +61,7 @@ class GeneralEngine:
             return 1
         return max(1, _BLOCK_EPISODES * (2 if self._envpool else 1) // batch_size)
 
-    def _pools(self, agents: Sequence[int], batch_size: int) -> Iterator[tuple[Pool, np.ndarray]]:
+    def _pools(self, agents: Sequence[int], batch_size: int, key: int) -> Iterator[tuple[Pool, np.ndarray]]:
         """Pools and the episodes that each plays. An env that cannot be copied plays them in turn."""
         owners = np.repeat(agents, batch_size).tolist()
         site, numbers = self._sites[agents[0]], np.arange(len(owners))
@@ -70,12 +71,18 @@ class GeneralEngine:
         elif site.build is not None:
             yield GymPool(self._stock.lend([self._sites[owner] for owner in owners], owners), owners), numbers
         elif isinstance(site.env, VecEnv):
+            act = functools.partial(self._act, rng.generator(key, "idle", agents[0]))
             for start in range(0, len(numbers), site.env.num_envs):
-                yield VecPool(site.env, agents[0]), numbers[start : start + site.env.num_envs]
+                yield VecPool(site.env, agents[0], act), numbers[start : start + site.env.num_envs]
         else:
             assert site.env is not None
             for number in numbers:
                 yield GymPool([site.env], owners), numbers[number : number + 1]
+
+    def _act(self, generator: np.random.Generator, observations: Observations) -> np.ndarray:
+        outputs, deviation = self._network.outputs(observations)
+        noise = self._sampler.noise(generator, len(outputs))
+        return self._sampler.for_env(self._sampler.sample(outputs, deviation, noise))
 
     def play(self, broadcast: Broadcast, agents: Sequence[int], key: int, conduct: Mapping[int, str]) -> Episodes:
         size, log = broadcast.batch_size, _Log()
@@ -85,7 +92,7 @@ class GeneralEngine:
         self._network.load(broadcast.parameters, broadcast.constants)
         try:
             with unvalidated(), np.errstate(over="ignore", invalid="ignore"):
-                for pool, numbers in self._pools(agents, size):
+                for pool, numbers in self._pools(agents, size, key):
                     self._run(pool, numbers, [keys[number] for number in numbers], conducts[numbers], endless, log)
         except EnvError as error:
             self._stock.discard(self._sites[error.agent], error.agent)

@@ -57,6 +57,12 @@ def settings(layer: gym.Env) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None and not name.startswith("checked_")}
 
 
+def all_settings(env: gym.Env) -> dict[tuple[int, str], Any]:
+    """The settings of every layer that counts, by its depth from the inside and their name."""
+    counted = [layer for layer in reversed(layers(env)) if type(layer).__name__ not in ("Monitor", "Tally")]
+    return {(depth, name): value for depth, layer in enumerate(counted) for name, value in settings(layer).items()}
+
+
 def differences(env: gym.Env, fresh: gym.Env) -> list[str]:
     """What was changed in an unwrapped env since it was like `fresh`, leaving out the state of its episode."""
     own, original = settings(env), settings(fresh)

@@ -1,7 +1,7 @@
 """Pools: environments that play a set of episodes in lock step."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
@@ -82,30 +82,34 @@ class GymPool:
 
 
 class VecPool:
-    """A VecEnv can only step all of its envs: those whose episode is over repeat their last action, unused."""
+    """A VecEnv can only step all of its envs.
 
-    def __init__(self, venv: VecEnv, owner: int) -> None:
-        self._venv, self._owner = venv, owner
-        self._actions: np.ndarray | None = None
+    Those whose episode is over play on by `act`, the policy, so that monitors and running statistics see nothing
+    that the policy would not do. Their steps are not used.
+    """
+
+    def __init__(self, venv: VecEnv, owner: int, act: Callable[[Observations], np.ndarray]) -> None:
+        self._venv, self._owner, self._act = venv, owner, act
 
     def reset(self, seeds: Sequence[int]) -> Observations:
         try:
             self._venv.seed(seeds[0])
-            return select(self._venv.reset(), np.arange(len(seeds)))  # type: ignore[arg-type]
+            self._observations: Any = self._venv.reset()
         except Exception as error:
             raise EnvError(self._owner) from error
+        return select(self._observations, np.arange(len(seeds)))
 
     def step(self, running: np.ndarray, actions: np.ndarray) -> Stepped:
-        if self._actions is None:
-            self._actions = np.repeat(actions[:1], self._venv.num_envs, axis=0)
-        self._actions[running] = actions
+        if len(running) < self._venv.num_envs:
+            chosen, actions = actions, self._act(self._observations)
+            actions[running] = chosen
         try:
-            observations, rewards, dones, infos = self._venv.step(self._actions.copy())
+            self._observations, rewards, dones, infos = self._venv.step(actions)
         except Exception as error:
             raise EnvError(self._owner) from error
         ended = np.flatnonzero(dones[running]).tolist()
         reported = [_reported(infos[running[position]]) for position in ended]
-        return Stepped(select(observations, running), rewards[running], ended, reported)  # type: ignore[arg-type]
+        return Stepped(select(self._observations, running), rewards[running], ended, reported)
 
 
 class EnvpoolPool:

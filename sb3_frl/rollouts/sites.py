@@ -11,9 +11,9 @@ import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, VecNormalize, VecTransposeImage
 
-from sb3_frl.rollouts.copying import copier, is_memoryless
+from sb3_frl.rollouts.copying import changed_by_playing, copier, is_memoryless
 from sb3_frl.rollouts.ids import make, portable_spec
-from sb3_frl.rollouts.inspection import layers, settings, time_limit
+from sb3_frl.rollouts.inspection import all_settings, layers, settings, time_limit
 from sb3_frl.rollouts.tasks import Task, as_task
 
 
@@ -50,17 +50,21 @@ class Site:
         self._settings = self._current_settings()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"env": None, "monitors": [], "_settings": []}
+        return vars(self) | {"env": None, "monitors": [], "_settings": {}}
 
-    def _current_settings(self) -> list[dict[str, Any]]:
-        if self.build is None or not isinstance(self.env, gym.Env):
-            return []
-        return [settings(layer) for layer in layers(self.env) if not isinstance(layer, Monitor)]
+    def _current_settings(self) -> dict[tuple[int, str], Any]:
+        return all_settings(self.env) if self.build is not None and isinstance(self.env, gym.Env) else {}
+
+    @functools.cached_property
+    def _episode_state(self) -> set[tuple[int, str]]:
+        assert self.build is not None
+        return changed_by_playing(self.build())
 
     def refreshed(self) -> "Site":
-        """This site, or a new one if the user has changed its env since the copies were made."""
-        pairs = zip(self._settings, self._current_settings(), strict=False)
-        if all(now.get(name) == value for then, now in pairs for name, value in then.items()):
+        """This site, or a new one if the user has changed its env, and not just played it, since it was copied."""
+        now = self._current_settings()
+        changed = {name for name, value in self._settings.items() if now.get(name) != value}
+        if not changed or changed <= self._episode_state:
             return self
         assert isinstance(self.env, gym.Env)
         return _from_instance(self.env, [monitor for monitor in self.monitors if isinstance(monitor, VecMonitor)])

@@ -53,6 +53,8 @@ def interpret(name: str, value: Any) -> Any:
     text = value.strip()
     if text.lower() in ("none", "null"):
         return None
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     if re.fullmatch(_NUMBER, text):
         return int(text) if re.fullmatch(r"[-+]?\d+", text) else float(text)
     if match := re.fullmatch(f"lin_({_NUMBER})", text):

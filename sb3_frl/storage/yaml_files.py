@@ -54,6 +54,8 @@ def parse(source: bytes | str, origin: object) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         advice = ": indent with spaces, not tabs" if "'\\t'" in f"{error.problem}" else ""
+        if "\xa0".encode() in (source.encode() if isinstance(source, str) else source):
+            advice = ": replace the no-break spaces in it by plain ones"
         raise ValueError(f"{origin}: line {line}: {error.problem}{advice}") from None
     except yaml.YAMLError:
         raise ValueError(f"{origin}: this is not UTF-8 or UTF-16 text: save it as UTF-8") from None

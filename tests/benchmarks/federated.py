@@ -48,10 +48,8 @@ def poles():
 def pendulum():
     header("attack, 1 of 5 sites", "test reward over 50 episodes")
     for attack in ("sign_flip", "adaptive"):
-        row(
-            attack,
-            f"{evaluate(Federated.from_config('federated_sac', 'Pendulum-v1', attack=attack, seed=0).learn(), n_episodes=50):.1f}",
-        )
+        model = Federated.from_config("federated_sac", "Pendulum-v1", attack=attack, seed=0).learn()
+        row(attack, f"{evaluate(model, n_episodes=50):.1f}")
 
 
 def overhead():

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import common
@@ -199,8 +200,8 @@ def ensemble():
         voting = EnsembleVotingPolicy(members)
         for batch in ((), (64,), (4096,)):
             x = np.random.default_rng(0).normal(size=(*batch, *voting.observation_space.shape)).astype(np.float32)
-            one = best_seconds(lambda: members[0].predict(x, deterministic=True))  # noqa: B023
-            ratios = [best_seconds(lambda: call(x)) / one for call in (voting.predict, voting.certify)]  # noqa: B023
+            one = best_seconds(partial(members[0].predict, x, deterministic=True))
+            ratios = [best_seconds(partial(call, x)) / one for call in (voting.predict, voting.certify)]
             row(name, batch[0] if batch else 1, *(f"{ratio:.1f}x" for ratio in ratios))
 
 
@@ -237,7 +238,7 @@ def scale():
             best_seconds(call)
             for call in (
                 trained.learn,
-                lambda: aggregate(rows),
+                partial(aggregate, rows),
                 balancing(n_agents=n_agents, aggregator="median").learn,
             )
         ]

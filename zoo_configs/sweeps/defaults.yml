@@ -33,3 +33,4 @@ grid:
     drift: {attack: drift}
     drift to zero: {attack: drift, attack_kwargs: {towards: zero}}
     drift to infinity: {attack: drift, attack_kwargs: {towards: infinity}}
+    drift along principal: {attack: drift, attack_kwargs: {towards: principal}}
