@@ -104,7 +104,7 @@ def geometric_medians(sets: np.ndarray) -> np.ndarray:
     count, n, d = sets.shape
     points = median(np.ascontiguousarray(sets.swapaxes(0, 1)).reshape(n, -1)).reshape(count, d)
     if n > 2 and d > 1:
-        kernels.geometric_medians(sets, points, GEOMETRIC_MEDIAN_ERROR / 100, 10_000, np.empty(d), np.empty(n))
+        kernels.geometric_medians(sets, points, GEOMETRIC_MEDIAN_ERROR / 100, 10_000, np.empty((2, d)), np.empty(n))
     return points
 
 

@@ -67,6 +67,15 @@ def test_geometric_median_is_no_worse_than_scipys_minimum(rows):
     assert cost(aggregate(rows, "geometric_median")) <= best * (1 + 1e-9)
 
 
+@given(st.integers(0, 1000), st.sampled_from([1e-1, 1e-2, 1e-3]))
+def test_geometric_median_converges_on_nearly_collinear_rows(seed, thickness):
+    rows = np.random.default_rng(seed).normal(size=(10, 6)) * [1, *[thickness] * 5]
+    offsets = rows - aggregate(rows, "geometric_median")
+    distances = np.linalg.norm(offsets, axis=1)
+    pull = (offsets[distances > 0] / distances[distances > 0, None]).sum(axis=0)
+    assert np.linalg.norm(pull) <= np.count_nonzero(distances == 0) + 1e-5
+
+
 @pytest.mark.parametrize(
     ("rows", "expected"),
     [

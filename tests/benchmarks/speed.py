@@ -64,7 +64,10 @@ def general():
     ]:
         list(pool.map(bare_rate, [env] * cores, [0.3] * cores))
         bare, together = bare_rate(env, 2), sum(pool.map(bare_rate, [env] * cores, [2] * cores))
-        rate = whole_training(env, 1, **options)
+        trained = model(env, **options | {"n_rounds": 1}).learn()  # the first round also builds the envs
+        trained.n_rounds = options["n_rounds"]
+        rate = training_rate(trained)
+        trained.close()
         row(
             f"{env} {options.get('engine', '')}",
             per_second(rate),
