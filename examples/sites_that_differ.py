@@ -11,7 +11,7 @@ from sb3_frl import Federated
 from sb3_frl.wrappers import Physics
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=200_000)
+parser.add_argument("--steps", type=int, default=350_000)
 steps = parser.parse_args().steps
 
 
@@ -24,7 +24,8 @@ model = Federated(
     "MlpPolicy",
     [functools.partial(make_site, length) for length in lengths],
     algorithm=PPO,
-    algorithm_kwargs={"n_steps": 512, "batch_size": 128, "gae_lambda": 0.8, "gamma": 0.98, "learning_rate": 1e-3},
+    algorithm_kwargs={"n_steps": 256, "batch_size": 256, "learning_rate": 3e-3, "gae_lambda": 1.0},
+    momentum=0.5,
     attack="sign_flip",
     seed=0,
 ).learn(steps, progress_bar=True)

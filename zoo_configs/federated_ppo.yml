@@ -9,8 +9,8 @@ default: &default
 
 CartPole-v1:
   <<: *default
-  n_timesteps: !!float 2e5
-  local_steps: 512
-  learning_rate: !!float 1e-3
-  gamma: 0.98
-  algorithm_kwargs: {n_steps: 512, batch_size: 128, gae_lambda: 0.8}
+  n_timesteps: !!float 3.5e5
+  local_steps: 256
+  momentum: 0.5
+  learning_rate: !!float 3e-3
+  algorithm_kwargs: {n_steps: 256, batch_size: 256, gae_lambda: 1.0}

@@ -12,7 +12,7 @@ from sb3_frl import Federated, FedPG, evaluate
 from sb3_frl.policies.isolation import one_thread
 from sb3_frl.wrappers import Physics
 
-PPO_ARGUMENTS = {"n_steps": 512, "batch_size": 128, "gae_lambda": 0.8, "gamma": 0.98, "learning_rate": 1e-3}
+PPO_ARGUMENTS = {"n_steps": 256, "batch_size": 256, "learning_rate": 3e-3, "gae_lambda": 1.0}
 
 
 def pole(length):
@@ -41,15 +41,16 @@ def poles():
     sites = [functools.partial(pole, length) for length in np.linspace(0.3, 1.0, 10)]
     cases = [{"attack": attack} for attack in ("sign_flip", "normalized", "adaptive")]
     for case in [*cases, {"attack": "sign_flip", "aggregator": "fedavg"}]:
-        rewards = Federated("MlpPolicy", sites, PPO, PPO_ARGUMENTS, seed=0, **case).learn(200_000).evaluate_sites()
+        model = Federated("MlpPolicy", sites, PPO, PPO_ARGUMENTS, momentum=0.5, seed=1, **case)
+        rewards = model.learn(350_000).evaluate_sites()
+        model.close()
         row(case.get("aggregator", "default"), case["attack"], f"{rewards.mean():.1f}", f"{rewards.min():.1f}")
 
 
 def pendulum():
     header("attack, 1 of 5 sites", "test reward over 50 episodes")
-    for attack in ("sign_flip", "adaptive"):
-        model = Federated.from_config("federated_sac", "Pendulum-v1", attack=attack, seed=0).learn()
-        row(attack, f"{evaluate(model, n_episodes=50):.1f}")
+    model = Federated.from_config("federated_sac", "Pendulum-v1", attack="sign_flip", seed=0).learn()
+    row(model.attack, f"{evaluate(model, n_episodes=50):.1f}")
 
 
 def overhead():

@@ -11,7 +11,7 @@ import numpy as np
 
 from sb3_frl import sweep
 from sb3_frl.algorithms import configs
-from sb3_frl.experiments import figures, markup
+from sb3_frl.experiments import figures, markup, plan
 from sb3_frl.experiments.plan import SWEEPS
 from sb3_frl.experiments.store import Store
 from sb3_frl.experiments.summary import Table, estimate
@@ -116,9 +116,11 @@ def main():
         sweep(name, Path("runs", name))
         export(name, Path("runs", name))
     not_run = [name for name in configs.names(SWEEPS) if not rows(name)]
-    helpers = {helper.__name__: helper for helper in (quoted, table, worst, episodes_to_solve, values)}
+    names = [name for name in configs.names(SWEEPS) if name.startswith("fang_fig")]
+    titles = [(name, plan.load(name).title.removeprefix("Fang et al., ")) for name in names]
+    helpers = {helper.__name__: helper for helper in (quoted, table, worst, episodes_to_solve, values, rows, np.median)}
     template = jinja2.Template(Path(__file__).with_name("results.md.j2").read_text("utf-8"), keep_trailing_newline=True)
-    (DOCS / "results.md").write_text(template.render(**helpers, not_run=not_run), "utf-8")
+    (DOCS / "results.md").write_text(template.render(**helpers, figures=titles, not_run=not_run), "utf-8")
     picture()
 
 
