@@ -24,7 +24,7 @@ model = Federated(
     "MlpPolicy",
     [functools.partial(make_site, length) for length in lengths],
     algorithm=PPO,
-    algorithm_kwargs={"n_steps": 256, "batch_size": 256, "learning_rate": 3e-3, "gae_lambda": 1.0},
+    algorithm_kwargs={"n_steps": 256, "batch_size": 256, "learning_rate": "lin_0.003", "gae_lambda": 1.0},
     momentum=0.5,
     attack="sign_flip",
     seed=0,

@@ -12,5 +12,5 @@ CartPole-v1:
   n_timesteps: !!float 3.5e5
   local_steps: 256
   momentum: 0.5
-  learning_rate: !!float 3e-3
+  learning_rate: lin_0.003
   algorithm_kwargs: {n_steps: 256, batch_size: 256, gae_lambda: 1.0}

@@ -38,7 +38,8 @@ class Flat:
         return np.concatenate(arrays, axis=None, dtype=np.float32)
 
     def write(self, vector: np.ndarray) -> None:
-        for target, start, stop in zip(self._views() or self.tensors, self._ends, self._ends[1:], strict=False):
+        targets: list[Any] = self._views() or self.tensors
+        for target, start, stop in zip(targets, self._ends, self._ends[1:], strict=False):
             values = vector[start:stop].reshape(target.shape)
             if isinstance(target, np.ndarray):
                 target[...] = values

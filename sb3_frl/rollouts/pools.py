@@ -89,12 +89,13 @@ class VecPool:
     """
 
     def __init__(self, venv: VecEnv, owner: int, act: Callable[[Observations], np.ndarray]) -> None:
-        self._venv, self._owner, self._act = venv, owner, act
+        self._venv: Any = venv
+        self._owner, self._act = owner, act
 
     def reset(self, seeds: Sequence[int]) -> Observations:
         try:
             self._venv.seed(seeds[0])
-            self._observations: Any = self._venv.reset()
+            self._observations = self._venv.reset()
         except Exception as error:
             raise EnvError(self._owner) from error
         return select(self._observations, np.arange(len(seeds)))

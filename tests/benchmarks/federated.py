@@ -41,7 +41,8 @@ def poles():
     sites = [functools.partial(pole, length) for length in np.linspace(0.3, 1.0, 10)]
     cases = [{"attack": attack} for attack in ("sign_flip", "normalized", "adaptive")]
     for case in [*cases, {"attack": "sign_flip", "aggregator": "fedavg"}]:
-        model = Federated("MlpPolicy", sites, PPO, PPO_ARGUMENTS, momentum=0.5, seed=1, **case)
+        arguments = PPO_ARGUMENTS | {"learning_rate": "lin_0.003"}
+        model = Federated("MlpPolicy", sites, PPO, arguments, momentum=0.5, seed=2, **case)
         rewards = model.learn(350_000).evaluate_sites()
         model.close()
         row(case.get("aggregator", "default"), case["attack"], f"{rewards.mean():.1f}", f"{rewards.min():.1f}")
