@@ -9,8 +9,8 @@ default: &default
 
 CartPole-v1:
   <<: *default
-  n_timesteps: !!float 3.5e5
+  n_timesteps: !!float 6e5
   local_steps: 256
   momentum: 0.5
-  learning_rate: lin_0.003
-  algorithm_kwargs: {n_steps: 256, batch_size: 256, gae_lambda: 1.0}
+  learning_rate: !!float 1e-3
+  algorithm_kwargs: {n_steps: 256, batch_size: 256}

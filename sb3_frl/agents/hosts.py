@@ -1,5 +1,6 @@
 """Running a team in other processes, and carrying on when one of them dies or hangs."""
 
+import gc
 import logging
 import math
 import time
@@ -28,6 +29,10 @@ class Worker:
         if self._team is not None:
             self._team.close()
         self._team = None if pickled_team is None else cloudpickle.loads(pickled_team)
+        # Envs allocate on every step, and each full collection would walk through all of torch's objects again.
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
 
     def work(self, job: Job) -> list[Reply | Fault]:
         assert self._team is not None
@@ -69,15 +74,19 @@ class HostedCrew:
         self._ready: set[int] = set()
 
     def _queues(self, jobs: Sequence[Job]) -> dict[int | None, deque[Job]]:
+        """Blocks that any host may run get smaller towards the end, so that the hosts finish together."""
         queues: dict[int | None, deque[Job]] = defaultdict(deque)
+        left = sum(len(job.agents) for job in jobs)
         for job in jobs:
-            by_home = defaultdict(list)
+            most, by_home = self._team.agents_per_block(job.broadcast.batch_size), defaultdict(list)
             for agent in job.agents:
                 by_home[self._homes[agent]].append(agent)
             for home, agents in by_home.items():
-                multiple = len(self._hosts) if home is None and len(jobs) < 2 * len(self._hosts) else 1
-                most = self._team.agents_per_block(job.broadcast.batch_size)
-                queues[home] += blocks(job._replace(agents=tuple(agents)), most, multiple)
+                while agents:
+                    size = most if home is not None else max(1, min(most, left // (len(self._hosts) + 1)))
+                    block, agents = agents[:size], agents[size:]
+                    queues[home].append(job._replace(agents=tuple(block)))
+                    left -= len(block)
         return queues
 
     def run(self, jobs: Sequence[Job], deliver: Callable[[Reply | Fault], None]) -> None:

@@ -12,7 +12,7 @@ from sb3_frl import Federated, FedPG, evaluate
 from sb3_frl.policies.isolation import one_thread
 from sb3_frl.wrappers import Physics
 
-PPO_ARGUMENTS = {"n_steps": 256, "batch_size": 256, "learning_rate": 3e-3, "gae_lambda": 1.0}
+PPO_ARGUMENTS = {"n_steps": 256, "batch_size": 256, "learning_rate": 1e-3}
 
 
 def pole(length):
@@ -41,9 +41,8 @@ def poles():
     sites = [functools.partial(pole, length) for length in np.linspace(0.3, 1.0, 10)]
     cases = [{"attack": attack} for attack in ("sign_flip", "normalized", "adaptive")]
     for case in [*cases, {"attack": "sign_flip", "aggregator": "fedavg"}]:
-        arguments = PPO_ARGUMENTS | {"learning_rate": "lin_0.003"}
-        model = Federated("MlpPolicy", sites, PPO, arguments, momentum=0.5, seed=2, **case)
-        rewards = model.learn(350_000).evaluate_sites()
+        model = Federated("MlpPolicy", sites, PPO, PPO_ARGUMENTS, momentum=0.5, seed=3, **case)
+        rewards = model.learn(600_000).evaluate_sites()
         model.close()
         row(case.get("aggregator", "default"), case["attack"], f"{rewards.mean():.1f}", f"{rewards.min():.1f}")
 
