@@ -1,6 +1,6 @@
 title: "The tuned config under attack"
 config: fedpg
-env: [CartPole-v1, InvertedPendulum-v5]
+env: CartPole-v1
 seeds: 3
 curve_points: 1
 grid:
