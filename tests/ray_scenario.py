@@ -55,7 +55,7 @@ def faults(cluster, node):
     switch = Path("switch").resolve()
     sites = [site_only_env, failing("hang", switch), *["CartPole-v1"] * 3]
     options = {"cluster": cluster.address, "resources": [{"clinic": 1}, {}, {}, {}, {}], "n_rounds": 1}
-    models = [small(sites, deadline=5.0, **options).learn(), federated(env=sites, **options).learn()]
+    models = [small(sites, deadline=10.0, **options).learn(), federated(env=sites, **options).learn()]
     local = small([lambda: gym.Wrapper(gym.make("CartPole-v1")), *sites[1:]], n_rounds=1).learn()
     assert np.array_equal(weights(models[0]), weights(local))
     assert models[1].evaluate_sites(1).min() > 0

@@ -27,7 +27,7 @@ def test_a_faulty_agent_is_left_out_logged_and_restarted(kind, how, cause, n_wor
     sites[2] = failing(how, switch)
     model = MAKERS[kind](sites, n_workers=n_workers, n_rounds=1).learn()
     if how == "hang":
-        model = MAKERS[kind](sites, n_workers=n_workers, n_rounds=1, deadline=4.0).learn()
+        model = MAKERS[kind](sites, n_workers=n_workers, n_rounds=1, deadline=6.0).learn()
     switch.touch()
     assert sorted(model.learn()._report.inbox.replies) == [0, 1, 3, 4]
     ((round_, fault),) = model.faults

@@ -12,6 +12,7 @@ from sb3_frl import rng
 from sb3_frl.agents.team import Job, fault
 from sb3_frl.federation.messages import Broadcast, Fault, Reply
 from sb3_frl.federation.steps import Correction
+from sb3_frl.kernels.simd import LANES
 from sb3_frl.policies.mlp import Mlp
 from sb3_frl.rollouts.compiled import CompiledEngine
 from sb3_frl.rollouts.episodes import Engine, EnvError, Episodes
@@ -48,6 +49,12 @@ class GradientTeam:
 
     def agents_per_block(self, batch_size: int) -> int:
         return self.engine.agents_per_block(batch_size)
+
+    def warm_up(self) -> None:
+        lengths = np.zeros(2 * LANES, np.float32)
+        lengths[:2] = 1
+        self.estimator(Episodes([0], 2, lengths.copy(), lengths, lengths[:2], 1, LANES, None), self.gamma)
+        self.engine.warm_up()
 
     def weighted_episodes(self, job: Job, purpose: str = "episodes") -> Episodes:
         key = rng.key(self.seed, purpose, job.broadcast.round)

@@ -29,6 +29,8 @@ class Worker:
         if self._team is not None:
             self._team.close()
         self._team = None if pickled_team is None else cloudpickle.loads(pickled_team)
+        if self._team is not None:
+            self._team.warm_up()
         # Envs allocate on every step, and each full collection would walk through all of torch's objects again.
         gc.unfreeze()
         gc.collect()

@@ -25,6 +25,9 @@ class Team(Protocol):
 
     def agents_per_block(self, batch_size: int) -> int: ...
 
+    def warm_up(self) -> None:
+        """Load libraries and kernels without touching an env, so that no deadline has to allow for that."""
+
     def work(self, job: Job) -> list[Reply | Fault]: ...
 
     def close(self) -> None: ...

@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
@@ -115,6 +116,9 @@ class TrainingTeam:
 
     def agents_per_block(self, batch_size: int) -> int:
         return 1
+
+    def warm_up(self) -> None:
+        th.optim.SGD([th.zeros(1, requires_grad=True)]).step()  # the first optimiser imports half of torch
 
     def work(self, job: Job) -> list[Reply | Fault]:
         (agent,), broadcast = job.agents, job.broadcast

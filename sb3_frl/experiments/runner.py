@@ -32,6 +32,9 @@ class _Runner:
         self._specs = [portable_spec(env) for env in {run.env for run in runs}]
         self._n_workers = n_workers
 
+    def warm_up(self) -> None:
+        pass
+
     def work(self, run: Run) -> dict[str, Any]:
         AGGREGATORS.custom |= self._parts[0]
         ATTACKS.custom |= self._parts[1]

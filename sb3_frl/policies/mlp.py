@@ -29,6 +29,7 @@ class Mlp:
     shape: np.ndarray
     n_units: int
     n_outputs: int
+    n_parameters: int
 
     def outputs(self, parameters: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         """Logits or mean actions for float32 (samples, inputs). A row's result does not depend on the other rows."""
@@ -76,4 +77,4 @@ def as_mlp(policy: BasePolicy) -> tuple[Mlp, Flat] | str:
     sizes = [int(np.prod(space.shape)), *(len(bias) for bias in flat.tensors[len(log_std) + 1 :: 2])]
     activations = [_ACTIVATIONS[next(iter(kind))] if kind else kernels.IDENTITY for kind in (hidden, last)]
     offset = sizes[-1] if log_std else 0
-    return Mlp(np.array([*activations, offset, *sizes], np.int64), sum(sizes), sizes[-1]), flat
+    return Mlp(np.array([*activations, offset, *sizes], np.int64), sum(sizes), sizes[-1], flat.size), flat

@@ -116,5 +116,9 @@ class CompiledEngine:
             return -np.maximum(against, 0) - np.log1p(np.exp(-np.abs(against)))
         return -0.5 * np.square((actions - outputs[:, 0]) * np.exp(-parameters[0])) - parameters[0]
 
+    def warm_up(self) -> None:
+        parameters = np.zeros(self._mlp.n_parameters, np.float32)
+        self.gradients(parameters, self.play(Broadcast(0, 0, (), parameters), [next(iter(self._tasks))], 0, {}))
+
     def close(self) -> None:
         pass

@@ -68,4 +68,7 @@ class Engine(Protocol):
     def agents_per_block(self, batch_size: int) -> int:
         """How many agents are best played together."""
 
+    def warm_up(self) -> None:
+        """Run the network once, so that all that it needs is loaded."""
+
     def close(self) -> None: ...

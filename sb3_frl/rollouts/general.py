@@ -164,5 +164,12 @@ class GeneralEngine:
         with unvalidated():
             return self._network.log_probs(tape.observations, tape.actions, np.lexsort((tape.episodes, tape.times)))
 
+    def warm_up(self) -> None:
+        observations = join([self._network.example_observation()], np.array)
+        noise = self._sampler.noise(np.random.default_rng(0), 1)
+        with unvalidated(), np.errstate(over="ignore", invalid="ignore"):
+            actions = self._sampler.sample(*self._network.outputs(observations), noise)
+            self._network.gradient(observations, actions, np.arange(1), np.ones(1, np.float32))
+
     def close(self) -> None:
         self._stock.close()

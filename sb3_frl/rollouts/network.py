@@ -38,6 +38,10 @@ class Network:
         self._gaussian = isinstance(policy.action_space, spaces.Box)
         n_values = spaces.flatdim(policy.observation_space)
         self._chunk = max(1, min(_CHUNK_STEPS, _CHUNK_VALUES // n_values))
+        self.load(self._learning.read())
+
+    def example_observation(self) -> Any:
+        return self._policy.observation_space.sample()
 
     @property
     def rows_are_independent(self) -> bool:
