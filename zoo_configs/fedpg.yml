@@ -4,7 +4,7 @@ default: &default
   policy: MlpPolicy
   n_timesteps: !!float 2e7
 
-# A small network solves it as well, five times as fast.
+# A small network is five times as fast, and nearly as reliable (see the sweep `tuned`).
 CartPole-v1:
   <<: *default
   policy_kwargs: "dict(net_arch=[16, 16], activation_fn=nn.ReLU)"
