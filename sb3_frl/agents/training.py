@@ -62,8 +62,8 @@ class _SiteLearner:
     def __init__(self, team: "TrainingTeam", site: Site, broadcast: Broadcast) -> None:
         assert site.build is not None or isinstance(site.env, gym.Env)
         self._owns_env = site.build is not None
-        self._recorder = _Recorder(lean(site.build()) if site.build else site.env)  # type: ignore[arg-type]
-        env: VecEnv = DummyVecEnv([lambda: self._recorder])
+        env = DummyVecEnv([lambda: _Recorder(lean(site.build()) if site.build else site.env)] * team.n_envs)  # type: ignore[arg-type]
+        self._recorders: list[Any] = env.envs
         normalizer = None if team.normalizer is None else pickle.loads(team.normalizer)
         if normalizer is not None:
             normalizer.set_venv(env)
@@ -78,7 +78,8 @@ class _SiteLearner:
         assert learner.env is not None
         if conduct != self._conduct:
             if conduct is not None:
-                self._recorder.env = _POISONS[conduct](self._recorder.env)
+                for recorder in self._recorders:
+                    recorder.env = _POISONS[conduct](recorder.env)
             self._conduct, learner._last_obs = conduct, None
             learner.env.seed(seed)
         learner.action_space.seed(seed)
@@ -90,17 +91,19 @@ class _SiteLearner:
             learner._current_progress_remaining = start + (end - start) * min((num_timesteps - first) / n_steps, 1)
 
         learner._update_current_progress_remaining = follow_the_federation  # type: ignore[method-assign]
-        self._recorder.episodes = []
+        ended: list[tuple[float, int]] = []
+        for recorder in self._recorders:
+            recorder.episodes = ended
         learner.learn(n_steps, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
         taken = learner.num_timesteps - first
-        episodes = np.zeros((2, max(n_steps, len(self._recorder.episodes))), np.float32)
-        episodes[:, : len(self._recorder.episodes)] = np.transpose(self._recorder.episodes)
+        episodes = np.zeros((2, max(n_steps, len(ended))), np.float32)
+        episodes[:, : len(ended)] = np.transpose(ended)
         return Reply(agent, broadcast.round, self._shared.read() - broadcast.parameters, taken, *episodes)
 
     def close(self) -> None:
-        if self._owns_env:
+        for recorder in self._recorders if self._owns_env else []:
             with contextlib.suppress(Exception):  # it may be the env that just failed
-                self._recorder.close()
+                recorder.close()
 
 
 @dataclass
@@ -108,6 +111,7 @@ class TrainingTeam:
     recipe: Recipe
     sites: Mapping[int, Site]
     local_steps: int
+    n_envs: int
     seed: int
     #: A pickled ``VecNormalize``, of which each site gets its own.
     normalizer: bytes | None = None

@@ -19,7 +19,7 @@ from sb3_frl.aggregators.pipeline import Allowance, Pipeline
 from sb3_frl.aggregators.pre import Arc, Bucketing, Nnm
 from sb3_frl.registry import Registry, build
 
-DEFAULT_AGGREGATOR = ("arc", "nnm", "trimmed_mean")
+DEFAULT_AGGREGATOR = ("arc", "trimmed_mean")
 
 AGGREGATORS: Registry[Rule | PreAggregator] = Registry(
     "aggregator",

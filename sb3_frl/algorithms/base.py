@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 from sb3_frl import limits, rng
 from sb3_frl.agents.cluster import call_at_site, connect
 from sb3_frl.agents.crews import why_local
-from sb3_frl.agents.momentum import Momentum
+from sb3_frl.agents.momentum import Beta, Momentum
 from sb3_frl.agents.team import Crew, Team
 from sb3_frl.aggregators import make_pipeline
 from sb3_frl.algorithms.budget import Budget
@@ -129,7 +129,7 @@ class FederationCore(BaseAlgorithm):
     def _make_group(self) -> tuple[BasePolicy, Learner]: ...
 
     @abstractmethod
-    def _momentum_factor(self) -> float: ...
+    def _momentum_factor(self) -> Beta: ...
 
     @abstractmethod
     def _check_sites(self, sites: Sequence[Site]) -> str:

@@ -1,5 +1,6 @@
 """Federating SB3's own algorithms."""
 
+import functools
 import inspect
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_frl import rng
 from sb3_frl.agents.sharing import SharedState
@@ -40,6 +41,7 @@ class Federated(Shell):
     :param algorithm: PPO, A2C, SAC, TD3, DDPG or DQN, as a class or a name; or a class of your own that is like them.
     :param algorithm_kwargs: Its arguments. `learning_rate`, `gamma` and `policy_kwargs` may also be given directly.
     :param local_steps: A site's env steps in one round, rounded up to whole rollouts. By default 256.
+    :param envs_per_site: Copies of its env that a site steps together, as SB3's ``n_envs``.
     :param server_learning_rate: The share of the aggregate that the server applies, or a schedule.
     """
 
@@ -56,6 +58,7 @@ class Federated(Shell):
         algorithm_kwargs: dict[str, Any] | str | None = None,
         local_steps: int | None = None,
         *,
+        envs_per_site: int = 1,
         learning_rate: float | str | Schedule | None = None,
         gamma: float | None = None,
         server_learning_rate: float | str | Schedule = 1.0,
@@ -130,8 +133,9 @@ class Federated(Shell):
                 "SB3's algorithms ignore a discrete space's start: wrap the env so that actions count from 0"
             )
         small = {"buffer_size": 1} if issubclass(self._algorithm, OffPolicyAlgorithm) else {}
+        stand_in = functools.partial(SpacesOnly, self.observation_space, self.action_space)
         try:
-            template = recipe.build(SpacesOnly(self.observation_space, self.action_space), **small)
+            template = recipe.build(DummyVecEnv([stand_in] * self.settings.envs_per_site), **small)
         except AssertionError as error:
             raise ValueError(f"{self._algorithm.__name__} cannot run this: {error}") from None
         self._templates.append(template)
@@ -150,6 +154,7 @@ class Federated(Shell):
         rollout = (
             frequency.frequency if frequency and frequency.unit.value == "step" else getattr(template, "n_steps", 1)
         )
+        rollout *= self.settings.envs_per_site
         return -(-(self.settings.local_steps or DEFAULT_LOCAL_STEPS) // rollout) * rollout
 
     def _check_sites(self, sites: Sequence[Site]) -> str:
@@ -159,14 +164,20 @@ class Federated(Shell):
                     f"Each site's learner needs an env of its own, but this one cannot be copied, because "
                     f"{site.pinned_because}: pass a factory, or a list with one Gymnasium env per agent"
                 )
+            if site.build is None and self.settings.envs_per_site > 1:
+                raise ValueError(
+                    f"envs_per_site needs copies of an env, but this one cannot be copied, because "
+                    f"{site.pinned_because}: pass factories"
+                )
         return "sb3"
 
     def _make_team(self, sites: Sequence[Site], seed: int) -> TrainingTeam:
         normalizer = None if self._vec_normalize_env is None else pickle.dumps(self._vec_normalize_env)
-        return TrainingTeam(self._recipe(), dict(enumerate(sites)), self._expected_steps(), seed, normalizer)
+        steps, n_envs = self._expected_steps(), self.settings.envs_per_site
+        return TrainingTeam(self._recipe(), dict(enumerate(sites)), steps, n_envs, seed, normalizer)
 
     def _make_server(self, sites: Sequence[Site]) -> TrainingServer:
-        if sites[0].build is None and (len(sites) > 1 or sites[0] in self._sites):
+        if sites[0].build is None and (len(sites) > 1 or sites[0] in self._sites or self.envs_per_site > 1):
             raise ValueError("The server's learner needs an env of its own: pass a factory as server_env=")
         return TrainingServer(self._make_team(sites, rng.key(self._entropy, "server")))
 

@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_frl import limits, rng
 from sb3_frl.agents.gradient import GradientServer, GradientTeam
+from sb3_frl.agents.momentum import Beta
 from sb3_frl.aggregators import DEFAULT_AGGREGATOR
 from sb3_frl.aggregators.fedpg_br import FedPgBr
 from sb3_frl.algorithms.learners import GradientLearner
@@ -27,7 +28,15 @@ from sb3_frl.rollouts.estimators import ESTIMATORS
 from sb3_frl.rollouts.network import trainable_mlp
 from sb3_frl.rollouts.sites import Site
 
-DEFAULT_MOMENTUM = 0.8
+
+def default_rate(round_: int) -> float:
+    """It falls with the round and not with progress, so it is the same however training is split up."""
+    return max(0.01 / (1 + round_ / 20), 3e-4)
+
+
+def default_momentum(round_: int) -> float:
+    """As steps shorten, agents average over more rounds. That shrinks the noise in which attackers hide a bias."""
+    return 1 - 20 * default_rate(round_)
 
 
 class FedPG(Shell):
@@ -42,7 +51,7 @@ class FedPG(Shell):
     :param n_groups: Independent groups. Above 1, ``policy`` is an `EnsembleVotingPolicy`.
     :param n_rounds: The most rounds in one ``learn()`` call.
     :param estimator: ``"baseline"``, ``"whitened"``, ``"gpomdp"`` or ``"reinforce"``.
-    :param momentum: The agents' beta: 0.8, or 0 with ``fedpg_br``.
+    :param momentum: The agents' beta. By default 0.8, rising as the default rate falls; 0 with ``fedpg_br``.
     :param server_step: ``"plain"``, ``"scsg"`` or ``"svrpg"``: plain, or scsg with ``fedpg_br``.
     :param server_env: The server's own env, if its step or rule needs one. The agents' env by default.
     :param aggregator: A name, a list of pre-aggregators and a rule, or a callable ``(n, d) -> (d,)``.
@@ -134,15 +143,15 @@ class FedPG(Shell):
         return self.policy_aliases
 
     def _rate(self, progress_remaining: float) -> float:
-        """The default falls with the round and not with progress, so it is the same however training is split up."""
         rate = self.learning_rate
         if rate is None:
-            return max(0.01 / (1 + self.num_rounds / 20), 3e-4)
+            return default_rate(self.num_rounds)
         return float(rate(progress_remaining) if callable(rate) else rate)
 
-    def _momentum_factor(self) -> float:
-        default = 0.0 if self._filters_as_fan else DEFAULT_MOMENTUM
-        return default if self.settings.momentum is None else self.settings.momentum
+    def _momentum_factor(self) -> Beta:
+        if self.settings.momentum is not None or self._filters_as_fan:
+            return self.settings.momentum or 0.0
+        return default_momentum if self.learning_rate is None else default_momentum(0)
 
     def _setup_model(self) -> None:
         if not issubclass(self.policy_class, ActorCriticPolicy):

@@ -131,6 +131,7 @@ class FederatedSettings(Settings):
     algorithm: Any
     algorithm_kwargs: Options
     local_steps: PositiveInt | None
+    envs_per_site: PositiveInt
     server_learning_rate: Rate
 
 
