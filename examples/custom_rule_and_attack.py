@@ -25,6 +25,6 @@ def quiet_reversal(view: View) -> np.ndarray:
     return min(candidates, key=lambda row: view.oracle(row) @ view.honest_mean)
 
 
-for aggregator in ("shortest", ["arc", "nnm", "trimmed_mean"]):
+for aggregator in ("shortest", ["arc", "trimmed_mean"]):
     model = FedPG("MlpPolicy", "CartPole-v1", aggregator=aggregator, attack=quiet_reversal, n_rounds=rounds, seed=0)
     print(f"{aggregator}: {evaluate(model.learn()):.1f}")

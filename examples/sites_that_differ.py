@@ -11,7 +11,7 @@ from sb3_frl import Federated
 from sb3_frl.wrappers import Physics
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=600_000)
+parser.add_argument("--steps", type=int, default=1_000_000)
 steps = parser.parse_args().steps
 
 
@@ -24,8 +24,10 @@ model = Federated(
     "MlpPolicy",
     [functools.partial(make_site, length) for length in lengths],
     algorithm=PPO,
-    algorithm_kwargs={"n_steps": 256, "batch_size": 256, "learning_rate": 1e-3},
-    momentum=0.5,
+    algorithm_kwargs={"n_steps": 128, "batch_size": 512, "n_epochs": 6, "gae_lambda": 1.0, "learning_rate": 3e-3},
+    envs_per_site=16,
+    momentum=0.6,
+    server_learning_rate="lin_1.5",
     attack="sign_flip",
     seed=0,
 ).learn(steps, progress_bar=True)

@@ -8,8 +8,10 @@ import math
 
 import numpy as np
 
+from sb3_frl.kernels import medians
 from sb3_frl.kernels import rows as kernels
 from sb3_frl.kernels.buffers import scratch
+from sb3_frl.kernels.medians import WIDTH
 
 #: The geometric median's summed distance is within a factor of 1 + this of the least.
 GEOMETRIC_MEDIAN_ERROR = 1e-6
@@ -99,14 +101,31 @@ def mean_around_median(rows: np.ndarray, keep: int) -> np.ndarray:
     return out
 
 
-def geometric_medians(sets: np.ndarray) -> np.ndarray:
-    """For each (n, d) set, the point with the least summed distance to its rows. Where a segment ties, its middle."""
-    count, n, d = sets.shape
-    points = median(np.ascontiguousarray(sets.swapaxes(0, 1)).reshape(n, -1)).reshape(count, d)
-    if n > 2 and d > 1:
-        kernels.geometric_medians(sets, points, GEOMETRIC_MEDIAN_ERROR / 100, 10_000, np.empty((2, d)), np.empty(n))
-    return points
+def _solve(blocks: np.ndarray, points: np.ndarray, joined: bool) -> None:
+    buffers, distances = np.empty((3, points.shape[1])), np.empty(blocks.shape[1] * WIDTH)
+    medians.geometric_medians(blocks, points, joined, GEOMETRIC_MEDIAN_ERROR / 100, buffers, distances)
 
 
 def geometric_median(rows: np.ndarray) -> np.ndarray:
-    return geometric_medians(rows[None])[0]
+    """The point with the least summed distance to the rows. Where a segment ties, its middle."""
+    n, d = rows.shape
+    if n <= 2 or d == 1:
+        return median(rows)
+    block = np.zeros((n, d + -d % WIDTH))
+    block[:, :d] = rows
+    point = median(block)
+    _solve(block[None], point[None], joined=True)
+    return point[:d]
+
+
+def geometric_medians(sets: np.ndarray) -> np.ndarray:
+    """(count, d): the geometric median of each of many small problems, given as (n, count, d)."""
+    n, count, d = sets.shape
+    if n <= 2 or d == 1:
+        return median(np.ascontiguousarray(sets).reshape(n, -1)).reshape(count, d)
+    if count % WIDTH:
+        sets = np.concatenate([sets, np.zeros((n, -count % WIDTH, d), sets.dtype)], axis=1)
+    lanes = np.ascontiguousarray(sets.reshape(n, -1, WIDTH, d).swapaxes(2, 3))
+    points = median(lanes.reshape(n, -1)).reshape(-1, d * WIDTH)
+    _solve(np.ascontiguousarray(lanes.reshape(n, -1, d * WIDTH).swapaxes(0, 1), np.float64), points, joined=False)
+    return points.reshape(-1, d, WIDTH).swapaxes(1, 2).reshape(-1, d)[:count]

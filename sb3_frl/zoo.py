@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from sb3_frl import extras
 from sb3_frl.algorithms import configs
 from sb3_frl.algorithms.federated import Federated
 from sb3_frl.algorithms.fedpg import FedPG
@@ -40,11 +41,9 @@ def _sample_federated(trial: Any, *_: Any) -> dict[str, Any]:
 
 def register() -> None:
     """Add both algorithms to RL Zoo's tables. The Zoo has no plug-in hook."""
-    try:
-        import rl_zoo3
-        from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
-    except ImportError as error:
-        raise ImportError('RL Zoo needs an extra: run pip install ".[zoo]" in the sb3-frl checkout') from error
+    rl_zoo3 = extras.require("rl_zoo3", "RL Zoo", "zoo")
+    from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+
     rl_zoo3.ALGOS.update({name: algorithm for name, (algorithm, _) in _ALGOS.items()})
     HYPERPARAMS_SAMPLER.update(fedpg=_sample_fedpg, federated=_sample_federated)
     HYPERPARAMS_CONVERTER.update(fedpg=_convert_fedpg, federated=_convert_federated)

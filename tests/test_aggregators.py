@@ -14,7 +14,7 @@ from sb3_frl.aggregators import AGGREGATORS, DEFAULT_AGGREGATOR, make_pipeline
 from sb3_frl.aggregators.base import Context, Rule
 
 RULES = [name for name, cls in AGGREGATORS.built_in.items() if issubclass(cls, Rule)]
-CHAINS = [*RULES, list(DEFAULT_AGGREGATOR), ["bucketing", "median"], ["nnm", "krum"]]
+CHAINS = [*RULES, list(DEFAULT_AGGREGATOR), ["bucketing", "median"], ["arc", "nnm", "trimmed_mean"], ["nnm", "krum"]]
 
 
 @st.composite
@@ -74,6 +74,18 @@ def test_geometric_median_converges_on_nearly_collinear_rows(seed, thickness):
     distances = np.linalg.norm(offsets, axis=1)
     pull = (offsets[distances > 0] / distances[distances > 0, None]).sum(axis=0)
     assert np.linalg.norm(pull) <= np.count_nonzero(distances == 0) + 1e-5
+
+
+@given(st.integers(0, 1000), st.integers(1, 7), st.integers(1, 40), st.integers(1, 20))
+def test_geometric_medians_side_by_side_equal_those_taken_one_by_one(seed, n, count, d):
+    sets = np.random.default_rng(seed).normal(size=(n, count, d)).clip(-1, 1).astype(np.float32)
+    sets[: n // 2, ::3] = sets[0, ::3]
+    together = geometry.geometric_medians(sets)
+    for index, point in enumerate(together):
+        rows = sets[:, index]
+        assert np.array_equal(point, geometry.geometric_medians(rows[:, None])[0])
+        costs = [np.linalg.norm(rows - each, axis=1).sum() for each in (point, aggregate(rows, "geometric_median"))]
+        assert costs[0] == pytest.approx(costs[1], rel=1e-9)
 
 
 @pytest.mark.parametrize(

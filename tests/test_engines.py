@@ -49,7 +49,7 @@ def check_against_autograd(model):
         expected = th.cat([part.flatten() for part in parts if part is not None]).numpy()
         assert np.abs(expected).max() > 0
         np.testing.assert_allclose(row, expected, rtol=0, atol=2e-4 * np.abs(expected).max())
-    offsets = engine.log_probs(broadcast.parameters, episodes) - log_probs.detach().numpy()
+    offsets = engine.log_probs([broadcast.parameters], episodes)[0] - log_probs.detach().numpy()
     assert np.ptp(offsets) < 1e-4
 
 

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_frl import EnsembleVotingPolicy, Federated, evaluate
 from sb3_frl.attacks import ATTACKS
-from sb3_frl.wrappers import Physics
+from sb3_frl.wrappers import FlipReward, Physics
 
 OFF_POLICY = {"learning_starts": 8, "batch_size": 8, "buffer_size": 500}
 CASES = {
@@ -65,6 +65,23 @@ def test_workers_change_no_bit_and_a_saved_model_goes_on(algorithm):
     loaded = Federated.load("model", n_workers=1)
     assert np.array_equal(loaded.broadcast()[0].parameters, model.broadcast()[0].parameters)
     assert not np.array_equal(weights(loaded.learn()), weights(model))
+
+
+@pytest.mark.parametrize(("algorithm", "steps"), [(PPO, 4 * 32), (SAC, 4 * 8)])
+def test_a_site_steps_several_envs_that_differ_and_all_are_counted(algorithm, steps):
+    model = federated(algorithm, envs_per_site=4, attack="reward_flip", n_rounds=1).learn()
+    assert model.num_timesteps == 3 * steps
+    for agent, learner in enumerate(site_learners(model)):
+        assert len(np.unique(learner._last_obs, axis=0)) == 4
+        assert [isinstance(env.env, FlipReward) for env in learner.env.envs] == [agent in model.byzantine] * 4
+    model.save("model")
+    assert Federated.load("model", n_workers=1).learn().num_timesteps == 2 * 3 * steps
+
+
+def test_several_envs_for_a_site_need_an_env_that_can_be_copied():
+    envs = [gym.wrappers.NormalizeObservation(gym.make("CartPole-v1")) for _ in range(3)]
+    with pytest.raises(ValueError, match=r"envs_per_site.*pass factories"):
+        federated(env=envs, envs_per_site=2)
 
 
 def test_the_entropy_coefficient_is_shared_and_targets_optimisers_and_buffers_stay_on_the_site():

@@ -1,3 +1,4 @@
+import copy
 import random
 import sys
 import tracemalloc
@@ -65,6 +66,43 @@ def test_a_round_is_equation_3_on_momentum_messages():
         np.testing.assert_allclose(
             weights(model.learn()), broadcast.parameters + 0.5 * np.median(messages, axis=0), atol=1e-6
         )
+
+
+@pytest.mark.parametrize(
+    ("rate", "round_", "beta"), [(None, 0, 0.8), (None, 20, 0.9), (None, 10**6, 0.994), (0.01, 20, 0.8)]
+)
+def test_the_default_momentum_rises_only_with_the_default_rate(rate, round_, beta):
+    site, plain = small(learning_rate=rate), small(momentum=0.0)
+    broadcast = site.broadcast()[0]._replace(round=round_)
+    np.testing.assert_allclose(
+        site.reply(broadcast, 0).update, (1 - beta) * plain.reply(broadcast, 0).update, rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{"betas": (0.0, 0.999)}, {"betas": (0.9, 0.99), "eps": 0.1}, {"betas": (0.5, 0.9), "weight_decay": 0.1}]
+)
+def test_the_servers_steps_are_torchs_adam(options):
+    model = small(learning_rate=0.02, policy_kwargs={"net_arch": [8], "optimizer_kwargs": options})
+    (learner,) = model._federation.learners
+    reference = th.tensor(learner.parameters(), requires_grad=True)
+    optimizer = th.optim.Adam([reference], 0.02, **options)
+    for direction in np.random.default_rng(0).normal(size=(20, len(reference))):
+        reference.grad = th.tensor(-direction, dtype=th.float32)
+        optimizer.step()
+        assert learner.ascend(direction, 1.0)
+    np.testing.assert_allclose(learner.parameters(), reference.detach(), atol=1e-6)
+    th.testing.assert_close(model.policy.optimizer.state_dict()["state"], optimizer.state_dict()["state"])
+
+    before, state = (
+        np.full_like(learner.parameters(), 3.4e38),
+        copy.deepcopy(model.policy.optimizer.state_dict()["state"]),
+    )
+    learner.learning.write(before)
+    model.learning_rate = 1e38
+    assert not learner.ascend(np.full(len(before), 10.0), 1.0)
+    assert np.array_equal(learner.parameters(), before)
+    th.testing.assert_close(model.policy.optimizer.state_dict()["state"], state, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("engine", ["compiled", "general"])

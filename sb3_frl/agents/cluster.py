@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from sb3_frl import extras
 from sb3_frl.agents.hosts import Host, Worker
 from sb3_frl.agents.team import Job
 
@@ -15,10 +16,7 @@ _START_SECONDS = 300
 
 def connect(address: str) -> Any:
     """Join a running cluster, and return the ``ray`` module. This never starts one."""
-    try:
-        import ray
-    except ImportError as error:
-        raise ImportError('cluster= needs an extra: run pip install ".[ray]" in the sb3-frl checkout') from error
+    ray = extras.require("ray", "cluster=", "ray")
     if address == "local":
         raise ValueError('cluster= takes the address of a running cluster, or "auto". On one machine, leave it out')
     if not ray.is_initialized():

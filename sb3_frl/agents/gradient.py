@@ -122,7 +122,7 @@ class GradientServer:
         if draw == 0:  # no step has been taken, so every ratio is 1
             return Correction(gradient, gradient, 1.0, n_steps)
         engine = self.team.engine
-        log_ratios = engine.log_probs(start, episodes) - engine.log_probs(current.parameters, episodes)
+        log_ratios = np.subtract(*engine.log_probs([start, current.parameters], episodes))
         values, alive = (array[:, : current.batch_size] for array in (episodes.values, episodes.alive()))
         with np.errstate(over="ignore", invalid="ignore"):  # the server skips a step that is not finite
             ratios = np.exp(log_ratios)

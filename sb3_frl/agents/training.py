@@ -19,7 +19,7 @@ from sb3_frl.agents.sharing import SharedState
 from sb3_frl.agents.team import Job, fault
 from sb3_frl.federation.messages import Broadcast, Fault, Reply
 from sb3_frl.federation.steps import Correction
-from sb3_frl.policies.isolation import seeded
+from sb3_frl.policies.isolation import complains_of_nan, seeded
 from sb3_frl.rollouts.copying import Tally
 from sb3_frl.rollouts.pools import lean
 from sb3_frl.rollouts.sites import Site
@@ -135,7 +135,7 @@ class TrainingTeam:
         except Exception as error:
             if agent in self._learners:
                 self._learners.pop(agent).close()
-            if "to satisfy the constraint" in str(error):  # torch's word for NaN: the site diverged, and is screened
+            if complains_of_nan(error):  # the site diverged, and is screened
                 return [Reply(agent, broadcast.round, np.full_like(broadcast.parameters, np.nan), self.local_steps)]
             return [fault(agent, error)]
 

@@ -1,7 +1,6 @@
 """Federated policy gradient."""
 
 import copy
-import importlib.util
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -11,7 +10,7 @@ from gymnasium.spaces import flatdim
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_frl import limits, rng
+from sb3_frl import extras, limits, rng
 from sb3_frl.agents.gradient import GradientServer, GradientTeam
 from sb3_frl.agents.momentum import Beta
 from sb3_frl.aggregators import DEFAULT_AGGREGATOR
@@ -254,10 +253,7 @@ def _clone(policy: BasePolicy) -> BasePolicy:
 
 
 def _check_envpool(sites: Sequence[Site]) -> None:
-    if importlib.util.find_spec("envpool") is None:
-        raise ImportError('engine="envpool" needs an extra: run pip install ".[envpool]" in the sb3-frl checkout')
-    import envpool
-
+    envpool = extras.require("envpool", 'engine="envpool"', "envpool")
     env_id = sites[0].env_id
     if len(set(sites)) > 1 or env_id not in envpool.list_all_envs():
         raise ValueError(

@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_frl.agents.sharing import SharedState
+from sb3_frl.algorithms.adam import FastAdam
 from sb3_frl.policies.vectors import split
 
 #: Optimisers square the gradient in float32.
@@ -18,7 +19,7 @@ class GradientLearner:
 
     def __init__(self, policy: ActorCriticPolicy, rate: Callable[[float], float]) -> None:
         self.learning, self._constants = split(policy)
-        self._policy, self._rate = policy, rate
+        self._policy, self._rate, self._adam = policy, rate, FastAdam()
         self._flat = th.zeros(self.learning.size, requires_grad=True)
         self._flat.grad = th.zeros(self.learning.size)
         self._values, self._gradient = self._flat.detach().numpy(), self._flat.grad.numpy()
@@ -34,17 +35,24 @@ class GradientLearner:
         if not np.abs(direction).max() < _MAX_VALUE:
             return False
         optimizer = self._policy.optimizer
-        state = optimizer.state[self._flat]
-        before = {name: value.clone() if isinstance(value, th.Tensor) else value for name, value in state.items()}
         optimizer.param_groups[0]["lr"] = self._rate(progress_remaining)
         self._values[:] = self.learning.read()
+        if self._adam.suits(optimizer):
+            finite = self._adam.ascend(optimizer, self._values, direction)
+        else:
+            finite = self._step_in_torch(optimizer, direction)
+        if finite:
+            self.learning.write(self._values)
+        return finite
+
+    def _step_in_torch(self, optimizer: th.optim.Optimizer, direction: np.ndarray) -> bool:
+        state = optimizer.state[self._flat]
+        before = {name: value.clone() if isinstance(value, th.Tensor) else value for name, value in state.items()}
         np.negative(direction, out=self._gradient)
         optimizer.step()
-        if not np.isfinite(self._values).all():
+        if not (finite := bool(np.isfinite(self._values).all())):
             optimizer.state[self._flat] = before
-            return False
-        self.learning.write(self._values)
-        return True
+        return finite
 
 
 class AveragingLearner:

@@ -7,6 +7,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_frl.policies.isolation import complains_of_nan
 from sb3_frl.policies.mlp import as_mlp
 
 
@@ -37,7 +38,7 @@ class Voter:
         try:
             return self._policy.predict(observations, deterministic=True)[0].reshape(nothing.shape)
         except ValueError as error:
-            if "to satisfy the constraint" not in str(error):  # torch's word for NaN
+            if not complains_of_nan(error):
                 raise
         if n_states > 1:  # the states on which it does not overflow still get its vote
             for state in range(n_states):

@@ -56,7 +56,7 @@ def centre(actions: np.ndarray, voting: np.ndarray, vote: ContinuousVote, trim: 
                 result[states] = centre(actions[pattern][:, states], voting[pattern][:, states], vote, trim)
         return result
     if vote == "geometric_median":
-        return geometry.geometric_medians(np.ascontiguousarray(actions.swapaxes(0, 1)))
+        return geometry.geometric_medians(actions)
     count = 0 if vote == "mean" else min(1 if trim is None else trim, (len(actions) - 1) // 2)
     return geometry.trimmed_mean(np.ascontiguousarray(actions).reshape(len(actions), -1), count).reshape(
         actions.shape[1:]

@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from sb3_frl import extras
 from sb3_frl.experiments import markup
 from sb3_frl.experiments.store import Store
 from sb3_frl.experiments.summary import Table, describe, tables
@@ -40,11 +41,8 @@ def report(folder: str | os.PathLike) -> Path:
     store = Store(folder)
     plan, runs = store.plan(), store.rows()
     write_csv(store)
-    try:
-        import jinja2
-        import matplotlib  # noqa: F401
-    except ImportError as error:
-        raise ImportError('Reports need an extra: run pip install ".[report]" in the sb3-frl checkout') from error
+    jinja2 = extras.require("jinja2", "A report", "report")
+    extras.require("matplotlib", "A report", "report")
     finished = [run for run in runs if "test_reward" in run]
     template = jinja2.Template(
         Path(__file__).with_name("report.html.j2").read_text("utf-8"), autoescape=True, trim_blocks=True

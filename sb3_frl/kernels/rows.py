@@ -16,8 +16,6 @@ from sb3_frl.kernels.simd import LANES, NARROW, fill, load, load_narrow, maximum
 COLUMNS = 256
 STRIDE = COLUMNS + NARROW
 _CHUNK = 2048
-#: Most geometric medians converge within this many steps, and momentum would only slow them.
-_PLAIN_STEPS = 5
 
 
 @summing_kernel
@@ -203,58 +201,3 @@ def mean_around_median(rows: Any, keep: int, out: Any, tile: Any) -> None:
                 sums[j] += best[j]
         for j in range(count):
             sums[j] /= keep
-
-
-@helper
-def _geometric_median(rows: Any, point: Any, tolerance: float, max_steps: int, buffers: Any, distances: Any) -> None:
-    """Improve `point` until the mean of the unit vectors from it to the rows is shorter than `tolerance`.
-
-    This is Weiszfeld's iteration, except that the distance to the nearest row is kept exact and not replaced by
-    its quadratic bound. So it lands on a row when that is the answer, and does not crawl when a row is close.
-    Nesterov's momentum, restarted whenever it overshoots, crosses the flat valleys of nearly collinear rows.
-    """
-    n, d = rows.shape
-    spare, last, streak = buffers[0], buffers[1], 0
-    for j in range(d):
-        last[j] = point[j]
-    for _ in range(max_steps):
-        distances_to(rows, point, distances)
-        nearest = 0
-        for i in range(n):
-            if distances[i] < distances[nearest]:
-                nearest = i
-        anchor, copies, weight = rows[nearest], 0, 0.0
-        for j in range(d):
-            spare[j] = 0.0
-        for i in range(n):
-            row = rows[i]
-            same = distances[i] == distances[nearest]
-            if same and distances[i] > 0:
-                for j in range(d):
-                    same &= row[j] == anchor[j]
-            if same:
-                copies += 1
-            else:
-                share = 1.0 / distances[i]
-                weight += share
-                for j in range(d):
-                    spare[j] += share * (np.float64(row[j]) - anchor[j])
-        pull = math.sqrt(dot(spare, spare))
-        scale = (pull - copies) / (pull * weight) if pull > copies else 0.0
-        overshoot = 0.0
-        for j in range(d):
-            moved = anchor[j] + scale * spare[j]
-            spare[j], point[j] = moved - point[j], moved
-            overshoot -= spare[j] * (moved - last[j])
-        if math.sqrt(dot(spare, spare)) * weight <= tolerance * n:
-            return
-        streak = 0 if overshoot > 0 else streak + 1
-        momentum = max(streak - _PLAIN_STEPS, 0) / (streak + 3)
-        for j in range(d):
-            point[j], last[j] = point[j] + momentum * (point[j] - last[j]), point[j]
-
-
-@kernel
-def geometric_medians(sets: Any, points: Any, tolerance: float, max_steps: int, buffers: Any, distances: Any) -> None:
-    for index in range(len(sets)):
-        _geometric_median(sets[index], points[index], tolerance, max_steps, buffers, distances)

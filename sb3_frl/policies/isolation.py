@@ -32,6 +32,11 @@ def unvalidated() -> Iterator[None]:
         th.distributions.Distribution.set_default_validate_args(validates)
 
 
+def complains_of_nan(error: Exception) -> bool:
+    """Whether this is what torch's distributions raise when a network puts out NaN."""
+    return "to satisfy the constraint" in str(error)
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators, which SB3 draws from, for the length of the block."""

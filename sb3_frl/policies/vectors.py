@@ -22,7 +22,7 @@ class Flat:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_addresses": [], "_arrays": []}
 
-    def _views(self) -> list[np.ndarray] | None:
+    def views(self) -> list[np.ndarray] | None:
         """NumPy views of tensors on the CPU, made again if someone has given a tensor new storage."""
         addresses = [tensor.data_ptr() for tensor in self.tensors]
         if addresses != self._addresses:
@@ -34,11 +34,11 @@ class Flat:
     def read(self) -> np.ndarray:
         if not self.tensors:
             return np.empty(0, np.float32)
-        arrays = self._views() or [tensor.numpy(force=True) for tensor in self.tensors]
+        arrays = self.views() or [tensor.numpy(force=True) for tensor in self.tensors]
         return np.concatenate(arrays, axis=None, dtype=np.float32)
 
     def write(self, vector: np.ndarray) -> None:
-        targets: list[Any] = self._views() or self.tensors
+        targets: list[Any] = self.views() or self.tensors
         for target, start, stop in zip(targets, self._ends, self._ends[1:], strict=False):
             values = vector[start:stop].reshape(target.shape)
             if isinstance(target, np.ndarray):

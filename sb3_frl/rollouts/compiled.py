@@ -108,13 +108,14 @@ class CompiledEngine:
         kernels.unwind(episodes.tape, self._horizon, episodes.n_times, lengths, observations, actions)
         return observations, actions
 
-    def log_probs(self, parameters: np.ndarray, episodes: Episodes) -> np.ndarray:
+    def log_probs(self, candidates: Sequence[np.ndarray], episodes: Episodes) -> np.ndarray:
         observations, actions = self.steps(episodes)
-        outputs = self._mlp.outputs(parameters, observations)
+        outputs = np.array([self._mlp.outputs(parameters, observations) for parameters in candidates])
         if self._kind == CARTPOLE:
-            against = (outputs[:, 0] - outputs[:, 1]) * (2 * actions - 1)
-            return -np.maximum(against, 0) - np.log1p(np.exp(-np.abs(against)))
-        return -0.5 * np.square((actions - outputs[:, 0]) * np.exp(-parameters[0])) - parameters[0]
+            against = (outputs[..., 0] - outputs[..., 1]) * (2 * actions - 1)
+            return -np.maximum(against, 0) - np.log(1 + np.exp(-np.abs(against)))
+        log_std = np.array([parameters[:1] for parameters in candidates])
+        return -0.5 * np.square((actions - outputs[..., 0]) * np.exp(-log_std)) - log_std
 
     def warm_up(self) -> None:
         parameters = np.zeros(self._mlp.n_parameters, np.float32)

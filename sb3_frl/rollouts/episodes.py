@@ -62,8 +62,8 @@ class Engine(Protocol):
     def gradients(self, parameters: np.ndarray, episodes: Episodes) -> np.ndarray:
         """(agents, d): each agent's sum of weight times grad log pi."""
 
-    def log_probs(self, parameters: np.ndarray, episodes: Episodes) -> np.ndarray:
-        """log pi of the steps that took place, up to a constant, in the order of ``values[alive()]``."""
+    def log_probs(self, candidates: Sequence[np.ndarray], episodes: Episodes) -> np.ndarray:
+        """For each set of parameters: log pi of the steps, up to a constant, in the order of ``values[alive()]``."""
 
     def agents_per_block(self, batch_size: int) -> int:
         """How many agents are best played together."""

@@ -158,11 +158,14 @@ class GeneralEngine:
                 rows.append(self._network.gradient(tape.observations, tape.actions, steps, weights[steps]))
         return np.array(rows)
 
-    def log_probs(self, parameters: np.ndarray, episodes: Episodes) -> np.ndarray:
+    def log_probs(self, candidates: Sequence[np.ndarray], episodes: Episodes) -> np.ndarray:
         tape: Tape = episodes.tape
-        self._network.load(parameters)
+        order, rows = np.lexsort((tape.episodes, tape.times)), []
         with unvalidated():
-            return self._network.log_probs(tape.observations, tape.actions, np.lexsort((tape.episodes, tape.times)))
+            for parameters in candidates:
+                self._network.load(parameters)
+                rows.append(self._network.log_probs(tape.observations, tape.actions, order))
+        return np.array(rows)
 
     def warm_up(self) -> None:
         observations = join([self._network.example_observation()], np.array)

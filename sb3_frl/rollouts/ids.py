@@ -9,6 +9,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from sb3_frl import extras
+
 _EXTRAS = {"box2d": "box2d", "pygame": "box2d", "mujoco": "mujoco", "imageio": "mujoco"}
 
 
@@ -42,7 +44,7 @@ def portable_spec(env_id: str) -> EnvSpec:
             raise ValueError(f"{env_id} is retired: use {name}-v{newest}") from error
         if extra is None:
             raise
-        raise ImportError(f'{env_id} needs an extra: run pip install ".[{extra}]" in the sb3-frl checkout') from error
+        raise extras.missing(env_id, extra) from error
     except gym.error.Error as error:
         raise ValueError(f"Cannot make the env {env_id!r}: {error}") from None
     assert env.unwrapped.spec is not None

@@ -9,6 +9,7 @@ from common import header, row, seconds
 from stable_baselines3 import PPO, SAC
 
 from sb3_frl import Federated, FedPG, evaluate
+from sb3_frl.algorithms import configs
 from sb3_frl.policies.isolation import one_thread
 from sb3_frl.wrappers import Physics
 
@@ -37,14 +38,19 @@ def one_site():
 
 
 def poles():
-    header("aggregator", "attack", "mean over the sites", "worst site")
+    """`federated_ppo` was tuned on seeds from 100 up."""
+    header("aggregator", "attack", "seed", "mean over the sites", "worst site")
     sites = [functools.partial(pole, length) for length in np.linspace(0.3, 1.0, 10)]
-    cases = [{"attack": attack} for attack in ("sign_flip", "normalized", "adaptive")]
-    for case in [*cases, {"attack": "sign_flip", "aggregator": "fedavg"}]:
-        model = Federated("MlpPolicy", sites, PPO, PPO_ARGUMENTS, momentum=0.5, seed=3, **case)
-        rewards = model.learn(600_000).evaluate_sites()
+    settings = configs.entry("federated_ppo", "CartPole-v1")
+    policy, steps = settings.pop("policy"), settings.pop("n_timesteps")
+    cases = [{"attack": attack, "seed": seed} for seed in (0, 1) for attack in ("sign_flip", "normalized", "adaptive")]
+    for case in [*cases, {"attack": "sign_flip", "seed": 0, "aggregator": "fedavg"}]:
+        model = Federated(policy, sites, **settings, **case)
+        rewards = model.learn(float(steps)).evaluate_sites()
         model.close()
-        row(case.get("aggregator", "default"), case["attack"], f"{rewards.mean():.1f}", f"{rewards.min():.1f}")
+        row(
+            case.get("aggregator", "default"), model.attack, model.seed, f"{rewards.mean():.1f}", f"{rewards.min():.1f}"
+        )
 
 
 def pendulum():

@@ -22,10 +22,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_frl import EnsembleVotingPolicy, FedPG, aggregate, cli, sweep
+from sb3_frl.aggregators import DEFAULT_AGGREGATOR
 from sb3_frl.wrappers import Physics
 
 SMALL = {"net_arch": [16, 16], "activation_fn": th.nn.ReLU}
-DEFAULT = ["arc", "nnm", "trimmed_mean"]
 HEADLINE = 'FedPG("MlpPolicy", "CartPole-v1", aggregator="median", attack="normalized", seed={}).learn()'
 
 
@@ -137,12 +137,12 @@ def rules():
     def round_rate(**options):
         return training_rate(balancing(policy_kwargs=SMALL, n_rounds=40, learning_rate=1e-4, **options))
 
-    for rule in [DEFAULT, "fedavg", "trimmed_mean", "median", "geometric_median", "flame", "fedpg_br"]:
+    for rule in [DEFAULT_AGGREGATOR, "fedavg", "trimmed_mean", "median", "geometric_median", "flame", "fedpg_br"]:
         shares = [
             round_rate(aggregator=rule, attack="normalized", n_groups=k) / round_rate(aggregator="fedavg", n_groups=k)
             for k in (1, 5)
         ]
-        row("default" if rule == DEFAULT else f"`{rule}`", *(f"{share:.0%}" for share in shares))
+        row("default" if rule == DEFAULT_AGGREGATOR else f"`{rule}`", *(f"{share:.0%}" for share in shares))
 
 
 def interfaces():
