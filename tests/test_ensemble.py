@@ -167,3 +167,14 @@ def test_custom_members_load_only_with_consent():
 def test_members_must_agree_on_their_spaces():
     with pytest.raises(ValueError, match="equal spaces"):
         EnsembleVotingPolicy([small(), small("Acrobot-v1")])
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "HalfCheetah-v5"])
+def test_a_large_batch_gets_the_answers_of_its_parts(env, monkeypatch):
+    monkeypatch.setattr(th, "get_num_threads", lambda: 3)
+    ensemble = EnsembleVotingPolicy([PPO("MlpPolicy", env, seed=seed, device="cpu") for seed in range(5)])
+    observations = np.random.default_rng(0).normal(size=(2001, *ensemble.observation_space.shape))
+    whole, parts = ensemble.certify(observations), map(ensemble.certify, np.array_split(observations, 7))
+    for values, *pieces in zip(whole, *parts, strict=True):
+        assert np.array_equal(values, np.concatenate(pieces))
+    assert np.array_equal(ensemble.predict(observations)[0], whole.actions)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import shlex
 import sys
 from pathlib import Path
 
@@ -44,7 +45,22 @@ def check_config(name):
     print(name, "passed")
 
 
+def check_manual():
+    """The manual's commands as they stand, cut short by further flags."""
+    page = (Path(__file__).parents[1] / "docs" / "configs.md").read_text("utf-8")
+    commands = [shlex.split(line)[3:] for line in page.splitlines() if line.startswith("python -m sb3_frl.zoo ")]
+    assert commands
+    for command in commands:
+        flags = (
+            ["--no-render"] if command[0] == "enjoy" else ["--n-trials", 1, "--no-optim-plots", "--eval-episodes", 1]
+        )
+        run(*command, "-n", 200, *flags, *(["-params", *SMALL["federated"]] if "federated" in command else []))
+
+
 def main():
+    Path("manual").mkdir()
+    with contextlib.chdir("manual"):
+        check_manual()
     for name in configs.names():
         check_config(name)
     engines = []

@@ -8,3 +8,9 @@ default: &default
 CartPole-v1:
   <<: *default
   policy_kwargs: "dict(net_arch=[16, 16], activation_fn=nn.ReLU)"
+
+# The defaults, for as long as they need under attack (see the sweep `defaults_lander`).
+LunarLander-v3:
+  <<: *default
+  n_timesteps: !!float 9e7
+  n_rounds: 187

@@ -25,4 +25,4 @@ def defaults(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_any(path: archive.File, allow_pickle: bool = False) -> Shell | EnsembleVotingPolicy:
-    return _KINDS[archive.read(path, *_KINDS)[0]["kind"]].load(path, allow_pickle=allow_pickle)
+    return _KINDS[archive.read(path, *_KINDS, only_data=True)[0]["kind"]].load(path, allow_pickle=allow_pickle)

@@ -1,6 +1,7 @@
 """A policy that is the vote of several."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
@@ -19,6 +20,8 @@ from sb3_frl.policies import MlpPolicy
 from sb3_frl.policies.isolation import seeded
 from sb3_frl.registry import canonical, unknown
 from sb3_frl.storage import archive, codec
+
+_STATES_PER_THREAD = 512
 
 
 class Certificate(NamedTuple):
@@ -122,8 +125,22 @@ class EnsembleVotingPolicy(BasePolicy):
         self, observation: Any, state: Any = None, episode_start: np.ndarray | None = None, deterministic: bool = True
     ) -> tuple[np.ndarray, Any]:
         """The vote. It is on deterministic actions whatever `deterministic` says."""
+        return self._on_all_cores(self._vote, observation)[0], state
+
+    def _vote(self, observation: Any) -> tuple[np.ndarray]:
         actions, voting, batched = self.ballots(observation)
-        return self._shaped(self._decide(actions, voting)[0], batched), state
+        return (self._shaped(self._decide(actions, voting)[0], batched),)
+
+    def _on_all_cores(self, call: Callable[[Any], Sequence[np.ndarray]], observation: Any) -> Sequence[np.ndarray]:
+        """Share a large batch out over as many threads as torch would use. The kernels release the GIL."""
+        batched = isinstance(observation, np.ndarray) and observation.shape[1:] == self.observation_space.shape
+        count = len(observation) // _STATES_PER_THREAD if self._all_mlps and batched and observation.ndim else 1
+        if count < 2 or (count := min(count, th.get_num_threads())) < 2:
+            return call(observation)
+        first, *others = np.array_split(observation, count)
+        with ThreadPoolExecutor(len(others)) as pool:
+            later = pool.map(call, others)
+            return [np.concatenate(parts) for parts in zip(call(first), *later, strict=True)]
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         return th.as_tensor(self.predict(_to_numpy(observation))[0], device=self.device)
@@ -134,6 +151,9 @@ class EnsembleVotingPolicy(BasePolicy):
         """The vote, and what `n_byzantine` attackers could have done to it or could still do."""
         if n_byzantine < 0 or n_byzantine % 1:
             raise ValueError(f"n_byzantine={n_byzantine} must be a whole number, at least 0")
+        return Certificate(*self._on_all_cores(lambda part: self._certify(part, n_byzantine), observation))
+
+    def _certify(self, observation: Any, n_byzantine: int) -> Certificate:
         ballots, voting, batched = self.ballots(observation)
         actions, tolerance, radius = self.judge(ballots, voting, n_byzantine)
         shape = (-1,) if batched else ()

@@ -70,6 +70,7 @@ def radius(actions: np.ndarray, voting: np.ndarray, median: np.ndarray, n_byzant
     """
     n_members = len(actions)
     attackers = n_byzantine + n_members - voting.sum(axis=0)
-    w = np.sqrt(np.where(voting, np.square(actions - median).sum(axis=2), 0).max(axis=0))
+    offsets = actions - median
+    w = np.sqrt(np.where(voting, np.einsum("knc,knc->kn", offsets, offsets), 0).max(axis=0))
     margin = n_members - 2 * attackers
     return np.where(margin > 0, (2 * w * (n_members - attackers) + slack) / np.maximum(margin, 1), np.inf)

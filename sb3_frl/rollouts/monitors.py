@@ -19,7 +19,7 @@ def record(monitor: Any, returns: np.ndarray, lengths: np.ndarray) -> None:
         monitor.episode_count += len(steps)
     if monitor.results_writer is not None and not monitor.results_writer.file_handler.closed:
         ending = f",{elapsed}\r\n"  # as the csv module ends SB3's own rows
-        monitor.results_writer.file_handler.write(
-            "".join([f"{r},{n}{ending}" for r, n in zip(rewards, steps, strict=True)])
-        )
+        episodes = list(zip(rewards, steps, strict=True))
+        lines = {(r, n): f"{r},{n}{ending}" for r, n in set(episodes)}  # compiled tasks repeat a few hundred pairs
+        monitor.results_writer.file_handler.write("".join(map(lines.__getitem__, episodes)))
         monitor.results_writer.file_handler.flush()

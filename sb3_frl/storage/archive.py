@@ -39,7 +39,7 @@ def write(path: File, kind: str, data: Mapping[str, Any], tensors: Mapping[str, 
         path.write(content.getvalue())
 
 
-def read(path: File, *kinds: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def read(path: File, *kinds: str, only_data: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
     """The data and the tensors of a file of one of the given kinds. ``.zip`` may be left out of a path."""
     if isinstance(path, str | os.PathLike) and not Path(path).is_file() and Path(f"{path}.zip").is_file():
         path = f"{path}.zip"
@@ -48,7 +48,7 @@ def read(path: File, *kinds: str) -> tuple[dict[str, Any], dict[str, Any]]:
             limits.ARCHIVE_BYTES.check(sum(entry.file_size for entry in archive.infolist()))
             data = json.loads(archive.read("data"))
             _check_header(path, data, kinds)
-            names = [name for name in archive.namelist() if name.endswith(".pth")]
+            names = [name for name in archive.namelist() if name.endswith(".pth") and not only_data]
             tensors = {name[:-4]: th.load(io.BytesIO(archive.read(name)), "cpu", weights_only=True) for name in names}
     except (zipfile.BadZipFile, zlib.error, json.JSONDecodeError, KeyError, EOFError, RuntimeError) as error:
         raise ValueError(f"{path} is truncated or not a saved model ({type(error).__name__}): copy it again") from None

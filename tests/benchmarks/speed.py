@@ -7,6 +7,8 @@ import os
 import subprocess
 import sys
 import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -180,7 +182,8 @@ def interfaces():
         "`sb3-frl train`": lambda: command(cli, "train", "CartPole-v1", "-c", "fang2025", "-s", "seed=0"),
         "RL Zoo": lambda: command(zoo, "train", "-conf", "fang2025", "--seed", "0", "--eval-freq", "-1"),
         "a sweep, for each of 4 runs": lambda: sweep(
-            {"config": "fang2025", "env": "CartPole-v1", "seeds": 4}, f"out{next(folders)}"
+            {"config": "fang2025", "env": "CartPole-v1", "seeds": [0, 1, 2, 3], "curve_points": 1},
+            f"out{next(folders)}",
         ),
     }
     times = {name: [] for name in cases}
@@ -233,20 +236,56 @@ print(reward, next(line.split()[1] for line in open("/proc/self/status") if line
 
 
 def scale():
-    header("agents", "ms a round", "of which the default rule", "ms a round with `median`", "updates in memory")
+    header("agents", "ms a round", "of which the default rule", "`nnm` would add", "updates in memory")
     for n_agents in (30, 100, 300, 1000, 3000):
         trained = balancing(n_agents=n_agents)
         rows = trained._report.groups[0].rows
-        times = [
-            best_seconds(call)
-            for call in (
-                trained.learn,
-                partial(aggregate, rows),
-                balancing(n_agents=n_agents, aggregator="median").learn,
-            )
-        ]
+        calls = trained.learn, partial(aggregate, rows), partial(aggregate, rows, ["nnm", "fedavg"])
+        times = [best_seconds(call) for call in calls]
         row(f"{n_agents:,}", *(f"{1000 * each:,.1f}" for each in times), f"{rows.nbytes / 2**20:.0f} MB")
 
 
+class Screen(gym.Env):
+    """Episodes of 50 blank images."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (3, 84, 84), np.uint8), gym.spaces.Discrete(2)
+
+    def reset(self, **_):
+        self.t = 0
+        return np.zeros((3, 84, 84), np.uint8), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.zeros((3, 84, 84), np.uint8), float(action), self.t == 50, False, {}
+
+
+def growth():
+    """Memory is the peak of what Python and NumPy allocate for a new model and its first round, on one core."""
+
+    def cost(build):
+        tracemalloc.start()
+        with ThreadPoolExecutor(1) as thread:  # a new thread has no scratch buffers yet
+            trained = thread.submit(build).result()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return np.array([best_seconds(trained.learn, 0.1), peak])
+
+    def images(n_agents):
+        small = {"features_extractor_kwargs": {"features_dim": 8}}
+        return FedPG("CnnPolicy", Screen, n_agents=n_agents, n_rounds=1, n_workers=1, policy_kwargs=small).learn()
+
+    header("10 times the", "time", "memory", "MB")
+    alone = partial(balancing, n_workers=1)
+    alone(), images(1)
+    for name, *builds in [
+        ("agents: 30 to 300", alone, partial(alone, n_agents=300)),
+        ("episodes: 16 to 160", alone, partial(alone, batch_size=160)),
+        ("parameters: 4,610 to 45,782", alone, partial(alone, policy_kwargs={"net_arch": [210, 210]})),
+        ("agents with images, 17 MB of them each: 2 to 20", partial(images, 2), partial(images, 20)),
+    ]:
+        less, more = map(cost, builds)
+        row(name, *(f"{ratio:.1f}x" for ratio in more / less), f"{less[1] / 1e6:.0f} to {more[1] / 1e6:.0f}")
+
+
 if __name__ == "__main__":
-    common.main(__doc__, [compiled, general, peers, shapes, rules, ensemble, processes, scale, interfaces])
+    common.main(__doc__, [compiled, general, peers, shapes, rules, ensemble, processes, scale, growth, interfaces])
