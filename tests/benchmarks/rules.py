@@ -14,6 +14,9 @@ from scipy.stats import gmean
 
 from sb3_frl import aggregate
 
+#: ByzFL's nnm holds n copies of the neighbours at once.
+MOST_BYTES = 8e9
+
 
 def byzfl():
     """ByzFL's rules alone: its package's own import pulls in torchvision."""
@@ -38,6 +41,7 @@ def against_byzfl():
             "krum": ("krum", {}, lambda: theirs.Krum(c)),
             "multi_krum": ("multi_krum", {}, lambda: theirs.MultiKrum(c)),
             "nnm": (["nnm", "fedavg"], {}, lambda: lambda x: theirs.Average()(theirs.NNM(c)(x))),
+            "bucketing": (["bucketing", "fedavg"], {}, lambda: lambda x: theirs.Average()(theirs.Bucketing(2)(x))),
             "arc": (["arc", "fedavg"], {}, lambda: lambda x: theirs.Average()(theirs.ARC(c)(x))),
         }
 
@@ -45,13 +49,16 @@ def against_byzfl():
     for name in cases(0):
         line = []
         for rows in data:
-            c = 3 * len(rows) // 10
+            c = len(rows) // 5 if name == "bucketing" else 3 * len(rows) // 10
             ours, options, make = cases(c)[name]
             own = best_seconds(functools.partial(aggregate, rows, ours, max_byzantine=c, **options))
-            # Their faster backend counts.
-            line.append(min(best_seconds(lambda x=x, make=make: make()(x)) for x in (rows, th.from_numpy(rows))) / own)
+            if name == "nnm" and len(rows) * rows.nbytes > MOST_BYTES:
+                continue
+            # Their faster backend counts. Their arc changes its input.
+            copies = rows.copy(), th.tensor(rows)
+            line.append(min(best_seconds(lambda x=x, make=make: make()(x)) for x in copies) / own)
         ratios += line
-        row(f"`{name}`", *(f"{ratio:.1f}x" for ratio in line))
+        row(f"`{name}`", *(f"{ratio:.1f}x" for ratio in line), *["out of memory"] * (len(sizes) - len(line)))
     row("geometric mean", f"{gmean(ratios):.1f}x", "", "")
 
 
