@@ -1,6 +1,7 @@
 import os
 
 import gymnasium as gym
+import numba
 import numpy as np
 import pytest
 import torch as th
@@ -16,7 +17,7 @@ from sb3_frl import evaluate, wrappers
 from sb3_frl.agents.team import Job
 from sb3_frl.kernels import dynamics
 from sb3_frl.kernels import episodes as kernels
-from sb3_frl.kernels.simd import LANES
+from sb3_frl.kernels.simd import LANES, load, store
 from sb3_frl.rollouts.episodes import Episodes, padded
 from sb3_frl.rollouts.estimators import ESTIMATORS
 from sb3_frl.rollouts.pools import select
@@ -104,6 +105,17 @@ def test_an_update_holds_no_critic():
     assert model.broadcast()[0].parameters.shape == (4 * 8 + 8 + 8 * 2 + 2,)
 
 
+@numba.njit
+def advance(task, states, setup, outcomes):
+    """Step LANES states in place, each with the action in its fifth row; `outcomes` gets rewards and survival."""
+    physics = kernels._physics(setup, kernels.PHYSICS * LANES, np.intp(LANES))
+    state, reward, upright = dynamics.step(task, kernels._load_state(states), load(states, 4 * LANES), physics)
+    for row in range(4):
+        store(states, row * LANES, state[row])
+    store(outcomes, 0, reward)
+    store(outcomes, LANES, upright)
+
+
 def real_step(env, state, action):
     env.reset(seed=0)
     if hasattr(env.unwrapped, "set_state"):
@@ -139,7 +151,7 @@ def test_compiled_dynamics_match_the_real_env_step_by_step(env_id, physics):
             states[::2, 0] = np.sign(states[::2, 0]) * generator.uniform(0.97, 1.02, LANES // 2)
         states = states.astype(np.float32)
         moved, outcomes = states.T.copy(), np.empty((2, LANES), np.float32)
-        kernels.advance(task.kind, moved.ravel(), setup.ravel(), outcomes.ravel())
+        advance(task.kind, moved.ravel(), setup.ravel(), outcomes.ravel())
         for lane, state in enumerate(states):
             observation, reward, terminated = real_step(env, state[:4], state[4])
             np.testing.assert_allclose(moved[:4, lane], observation, atol=1e-4)

@@ -150,16 +150,6 @@ def play(
 
 
 @kernel
-def advance(task: int, states: Any, setup: Any, outcomes: Any) -> None:
-    """Step LANES states in place, each with the action in its fifth row; `outcomes` gets rewards and survival."""
-    physics = _physics(setup, PHYSICS * LANES, np.intp(LANES))
-    state, reward, upright = step(task, _load_state(states), load(states, 4 * LANES), physics)
-    _store_state(states, 0, state, fill(reward, 1.0))
-    store(outcomes, 0, reward)
-    store(outcomes, LANES, upright)
-
-
-@kernel
 def unwind(tape: Any, horizon: int, n_times: int, lengths: Any, observations: Any, actions: Any) -> None:
     """Copy the steps that took place out of the tape, by time and then by episode."""
     count = 0
