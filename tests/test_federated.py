@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import gymnasium as gym
@@ -13,8 +14,9 @@ from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_frl import EnsembleVotingPolicy, Federated, evaluate
+from sb3_frl import EnsembleVotingPolicy, Federated, evaluate, rng
 from sb3_frl.attacks import ATTACKS
+from sb3_frl.policies.isolation import seeded
 from sb3_frl.wrappers import FlipReward, Physics
 
 OFF_POLICY = {"learning_starts": 8, "batch_size": 8, "buffer_size": 500}
@@ -65,6 +67,20 @@ def test_workers_change_no_bit_and_a_saved_model_goes_on(algorithm):
     loaded = Federated.load("model", n_workers=1)
     assert np.array_equal(loaded.broadcast()[0].parameters, model.broadcast()[0].parameters)
     assert not np.array_equal(weights(loaded.learn()), weights(model))
+
+
+def test_one_site_with_fedavg_is_plain_ppo_given_the_same_random_draws():
+    model = federated(n_agents=1, aggregator="fedavg", n_rounds=4)
+    first = copy.deepcopy(model.policy.state_dict())
+    for round_ in range(4):
+        with seeded(seed := rng.seed(0, "site", 0, round_)):
+            if round_ == 0:
+                plain = PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": [8]}, device="cpu", **CASES[PPO][1])
+                plain.policy.load_state_dict(first)
+                plain.env.seed(seed)
+            plain.learn(32, reset_num_timesteps=False)
+    th.testing.assert_close(model.learn().policy.state_dict(), plain.policy.state_dict())
+    assert not th.allclose(first["action_net.weight"], plain.policy.action_net.weight, atol=1e-4)
 
 
 @pytest.mark.parametrize(("algorithm", "steps"), [(PPO, 4 * 32), (SAC, 4 * 8)])

@@ -21,18 +21,18 @@ def pole(length):
 
 
 def one_site():
+    """The mean return of the last 100 training episodes, and its range over 5 seeds."""
+
+    def recent_return(model):
+        return np.mean([episode["r"] for episode in model.learn(4096, reset_num_timesteps=False).ep_info_buffer])
+
     header("steps", "PPO", "one site with `fedavg`")
     curves = []
     for seed in range(5):
         plain = PPO("MlpPolicy", "CartPole-v1", seed=seed, device="cpu", **PPO_ARGUMENTS)
         site = Federated("MlpPolicy", "CartPole-v1", PPO, PPO_ARGUMENTS, n_agents=1, aggregator="fedavg", seed=seed)
         with one_thread():
-            curves.append(
-                [
-                    [evaluate(m.learn(4096, reset_num_timesteps=False), "CartPole-v1") for m in (plain, site)]
-                    for _ in range(4)
-                ]
-            )
+            curves.append([[recent_return(plain), recent_return(site)] for _ in range(4)])
     for stage, rewards in enumerate(np.transpose(curves, (1, 2, 0)), start=1):
         row(f"{4096 * stage:,}", *(f"{each.mean():.0f} ({each.min():.0f} to {each.max():.0f})" for each in rewards))
 
