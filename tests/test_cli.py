@@ -70,7 +70,7 @@ def test_a_config_that_names_an_algorithm_trains_federated(run):
         "n_workers=1",
         "--tensorboard",
     )
-    assert Federated.load("runs/CartPole-v1_1/model").num_timesteps == 1024
+    assert Federated.load("runs/CartPole-v1_1/model").num_timesteps == 2 * 2048
     assert Path("runs/CartPole-v1_1/Federated_1").is_dir()
 
 
