@@ -82,6 +82,16 @@ def worst(name, measure="test_reward", **labels):
     return f"{label} | {np.mean(by_attack[attack]):.1f} | {everything.min():.1f} | {len(everything)}"
 
 
+def lowest(name, **labels):
+    """The lowest mean of any cell with a robust rule."""
+    robust = [row for row in chosen(name, **labels) if row["aggregator"] != "fedavg"]
+    return f"{min(cell.reward.mean for cell in as_table(robust).cells):.0f}" if robust else "not run"
+
+
+def mean(name, **labels):
+    return f"{np.mean(values(name, **labels)):.0f}" if values(name, **labels) else "not run"
+
+
 def episodes_to_solve(name, **labels):
     episodes = 16 * np.array(values(name, "first_round_at_475", **labels))
     return f"{np.median(episodes):,.0f} ({episodes.min():,.0f} to {episodes.max():,.0f})".replace("inf", "never")
@@ -118,7 +128,8 @@ def main():
     not_run = [name for name in configs.names(SWEEPS) if not rows(name)]
     names = [name for name in configs.names(SWEEPS) if name.startswith("fang_fig")]
     titles = [(name, plan.load(name).title.removeprefix("Fang et al., ")) for name in names]
-    helpers = {helper.__name__: helper for helper in (quoted, table, worst, episodes_to_solve, values, rows, np.median)}
+    functions = quoted, table, worst, lowest, mean, episodes_to_solve, values, rows, np.median
+    helpers = {function.__name__: function for function in functions}
     template = jinja2.Template(Path(__file__).with_name("results.md.j2").read_text("utf-8"), keep_trailing_newline=True)
     (DOCS / "results.md").write_text(template.render(**helpers, figures=titles, not_run=not_run), "utf-8")
     picture()
