@@ -221,7 +221,10 @@ def reference_weights(name, rewards, gamma):
     if name == "whitened":
         return [(g - g.mean()) / g.std(ddof=1) / n_steps if len(g) > 1 else 0 * g for g in to_go]
     centred = [np.array([v - np.mean([h[t] for h in to_go if len(h) > t]) for t, v in enumerate(g)]) for g in to_go]
-    return [c / np.sqrt(np.mean(np.concatenate(centred) ** 2)) / n_steps for c in centred]
+    size = np.sqrt(np.mean(np.concatenate(centred) ** 2))
+    if name == "damped" and len(set(map(len, rewards))) == 1:
+        size = max(size, 0.2 * np.sqrt(np.mean(np.mean(to_go, axis=0) ** 2)))
+    return [c / size / n_steps for c in centred]
 
 
 def weighted(name, rewards, batch_size, gamma):
@@ -237,10 +240,11 @@ def weighted(name, rewards, batch_size, gamma):
 
 
 @pytest.mark.parametrize("name", ESTIMATORS.names)
+@pytest.mark.parametrize(("level", "shortest"), [(0, 1), (0, 8), (10, 7), (10, 8)])
 @given(seed=st.integers(0, 1000), batch_size=st.sampled_from([2, 5, 16, 21]), gamma=st.sampled_from([0.0, 0.9, 1.0]))
-def test_estimators_match_their_definitions(name, seed, batch_size, gamma):
+def test_estimators_match_their_definitions(name, level, shortest, seed, batch_size, gamma):
     generator = np.random.default_rng(seed)
-    rewards = [generator.normal(size=generator.integers(1, 9)) for _ in range(3 * batch_size)]
+    rewards = [generator.normal(level, size=generator.integers(shortest, 9)) for _ in range(3 * batch_size)]
     expected = np.zeros((max(map(len, rewards)), padded(len(rewards))))
     for start in range(0, len(rewards), batch_size):
         for column, episode in enumerate(reference_weights(name, rewards[start : start + batch_size], gamma), start):
@@ -248,8 +252,17 @@ def test_estimators_match_their_definitions(name, seed, batch_size, gamma):
     np.testing.assert_allclose(weighted(name, rewards, batch_size, gamma), expected, atol=1e-4)
 
 
-def test_the_baseline_estimator_is_exactly_zero_when_all_episodes_earn_the_same():
-    assert not weighted("baseline", [np.full(500, 0.1)] * 14, 7, 0.99).any()
+@pytest.mark.parametrize("name", ["baseline", "damped"])
+def test_comparing_estimators_are_exactly_zero_when_all_episodes_earn_the_same(name):
+    assert not weighted(name, [np.full(500, 0.1)] * 14, 7, 0.99).any()
+
+
+def test_the_damped_estimator_keeps_noise_small_until_an_episode_fails():
+    solved = list(np.random.default_rng(0).normal(1, 0.3, (16, 500)))
+    sizes = [np.linalg.norm(weighted(name, solved, 16, 0.99)) for name in ("damped", "baseline")]
+    assert sizes[0] < sizes[1] / 5
+    failed = [*solved[1:], solved[0][:400]]
+    assert np.array_equal(weighted("damped", failed, 16, 0.99), weighted("baseline", failed, 16, 0.99))
 
 
 @pytest.mark.parametrize(

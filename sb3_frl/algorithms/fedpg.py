@@ -49,7 +49,7 @@ class FedPG(Shell):
     :param n_agents: Agents in all: 30, or the length of the list of envs.
     :param n_groups: Independent groups. Above 1, ``policy`` is an `EnsembleVotingPolicy`.
     :param n_rounds: The most rounds in one ``learn()`` call.
-    :param estimator: ``"baseline"``, ``"whitened"``, ``"gpomdp"`` or ``"reinforce"``.
+    :param estimator: ``"damped"``, ``"baseline"``, ``"whitened"``, ``"gpomdp"`` or ``"reinforce"``.
     :param momentum: The agents' beta. By default 0.8, rising as the default rate falls; 0 with ``fedpg_br``.
     :param server_step: ``"plain"``, ``"scsg"`` or ``"svrpg"``: plain, or scsg with ``fedpg_br``.
     :param server_env: The server's own env, if its step or rule needs one. The agents' env by default.
@@ -90,7 +90,7 @@ class FedPG(Shell):
         n_agents: int | None = None,
         n_groups: int = 1,
         n_rounds: int | None = None,
-        estimator: str = "baseline",
+        estimator: str = "damped",
         estimator_kwargs: dict[str, Any] | None = None,
         momentum: float | None = None,
         server_step: str | None = None,
@@ -135,7 +135,8 @@ class FedPG(Shell):
             self._batch_sizes.append(federation.server_step.batch_size)
         if min(self._batch_sizes) < self._estimator.min_batch_size:
             raise ValueError(
-                'The baseline estimator compares episodes: use a batch_size of 2 or more, or estimator="gpomdp"'
+                f"The {settings.estimator} estimator compares episodes: "
+                'use a batch_size of 2 or more, or estimator="gpomdp"'
             )
 
     def _policy_aliases(self) -> Mapping[str, type[BasePolicy]]:

@@ -50,8 +50,11 @@ def _own_lengths(lengths: Any, e: int, stop: int) -> Any:
 
 
 @kernel
-def standardise_times(values: Any, width: int, lengths: Any, n_agents: int, batch_size: int) -> None:
-    """For each agent: subtract each time step's mean, then divide by the root mean square and the number of steps."""
+def standardise_times(values: Any, width: int, lengths: Any, n_agents: int, batch_size: int, floor: float) -> None:
+    """For each agent: subtract each time step's mean, then divide by the root mean square and the number of steps.
+
+    If its episodes are equally long, that root mean square counts as at least `floor` times the one of the means.
+    """
     for start in range(0, n_agents * batch_size, batch_size):
         stop, longest, n_steps = start + batch_size, start, 0.0
         for e in range(start, stop):
@@ -59,7 +62,7 @@ def standardise_times(values: Any, width: int, lengths: Any, n_agents: int, batc
             if lengths[e] > lengths[longest]:
                 longest = e
         zero = fill(load_narrow(lengths, 0), 0.0)
-        squares = zero
+        squares, levels = zero, 0.0
         for t in range(int(lengths[longest])):
             # Differences to one living episode: where all are equal, the result is exactly zero.
             reference, sums, alive = values[t * width + longest], zero, zero
@@ -68,13 +71,15 @@ def standardise_times(values: Any, width: int, lengths: Any, n_agents: int, batc
                 sums += if_less(t, length, load_narrow(values, t * width + e) - reference, 0.0)
                 alive += if_less(t, length, 1.0, 0.0)
             mean = total(sums) / total(alive)
+            levels += total(alive) * (np.float64(reference) + mean) ** 2
             for e in range(start, stop, NARROW):
                 length, value = _own_lengths(lengths, e, stop), load_narrow(values, t * width + e)
                 centred = if_less(t, length, value - reference - mean, 0.0)
                 squares += centred * centred
                 store(values, t * width + e, if_less(t, length, centred, value))
         if total(squares) != 0:
-            scale = 1 / math.sqrt(total(squares) * n_steps)
+            least = floor**2 * levels if n_steps == batch_size * np.float64(lengths[longest]) else 0.0
+            scale = 1 / math.sqrt(max(total(squares), least) * n_steps)
             for t in range(int(lengths[longest])):
                 for e in range(start, stop, NARROW):
                     value = load_narrow(values, t * width + e)

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 import numpy as np
+from pydantic import NonNegativeFloat
 
 from sb3_frl.kernels import returns
 from sb3_frl.registry import Registry, options
@@ -49,6 +50,11 @@ class Whitened(Estimator):
         returns.standardise_episodes(episodes.buffer, episodes.n_times, episodes.width, episodes.lengths, scales)
 
 
+def _standardise_times(episodes: Episodes, floor: float) -> None:
+    n_agents = len(episodes.agents)
+    returns.standardise_times(episodes.buffer, episodes.width, episodes.lengths, n_agents, episodes.batch_size, floor)
+
+
 @options
 class Baseline(Estimator):
     """Reward-to-go minus its mean at that time step, over its root mean square and the agent's steps.
@@ -59,10 +65,27 @@ class Baseline(Estimator):
     min_batch_size = 2
 
     def weigh(self, episodes: Episodes) -> None:
-        n_agents = len(episodes.agents)
-        returns.standardise_times(episodes.buffer, episodes.width, episodes.lengths, n_agents, episodes.batch_size)
+        _standardise_times(episodes, 0.0)
+
+
+@options
+class Damped(Estimator):
+    """`Baseline`, except that episodes of equal length which earn nearly the same give a small update.
+
+    With noisy rewards a solved task never gives zero, and `Baseline` would scale that noise up to full size.
+
+    :param floor: The share of the reward-to-go below which differences are not scaled up.
+    """
+
+    floor: NonNegativeFloat = 0.2
+
+    min_batch_size = 2
+
+    def weigh(self, episodes: Episodes) -> None:
+        _standardise_times(episodes, self.floor)
 
 
 ESTIMATORS: Registry[Estimator] = Registry(
-    "estimator", {"reinforce": Reinforce, "gpomdp": Gpomdp, "whitened": Whitened, "baseline": Baseline}
+    "estimator",
+    {"reinforce": Reinforce, "gpomdp": Gpomdp, "whitened": Whitened, "baseline": Baseline, "damped": Damped},
 )
