@@ -5,6 +5,7 @@ again, and never depend on a thread count.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from sb3_frl.kernels import medians
 from sb3_frl.kernels import rows as kernels
 from sb3_frl.kernels.buffers import scratch
 from sb3_frl.kernels.medians import WIDTH
+from sb3_frl.kernels.threads import spread
 
 #: The geometric median's summed distance is within a factor of 1 + this of the least.
 GEOMETRIC_MEDIAN_ERROR = 1e-6
@@ -43,7 +45,7 @@ def angle(a: np.ndarray, b: np.ndarray) -> float:
 
 def norms(rows: np.ndarray) -> np.ndarray:
     out = np.empty(len(rows))
-    kernels.norms(rows, out)
+    spread(lambda part: kernels.norms(rows[part], out[part]), len(rows), rows.size)
     return out
 
 
@@ -55,7 +57,7 @@ def middle(values: np.ndarray) -> float:
 
 def distances_to(rows: np.ndarray, point: np.ndarray) -> np.ndarray:
     out = np.empty(len(rows))
-    kernels.distances_to(rows, point, out)
+    spread(lambda part: kernels.distances_to(rows[part], point, out[part]), len(rows), rows.size)
     return out
 
 
@@ -68,7 +70,25 @@ def squared_distances(rows: np.ndarray) -> np.ndarray:
 
 def weighted_sum(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
     out = np.empty(rows.shape[1])
-    kernels.weighted_sum(weights, rows, out)
+    spread(lambda part: kernels.weighted_sum(weights, rows, out, part.start, part.stop), len(out), rows.size)
+    return out
+
+
+def scaled(rows: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Each row times its factor, in the precision of the rows."""
+    out, factors = np.empty_like(rows), factors.astype(rows.dtype, copy=False)
+    spread(lambda part: kernels.scale(rows[part], factors[part], out[part]), len(rows), rows.size)
+    return out
+
+
+def bucket_means(rows: np.ndarray, order: np.ndarray, size: int) -> np.ndarray:
+    """The means of `size` rows at a time, taken in this order. The last may have fewer."""
+    out = np.empty((-(-len(rows) // size), rows.shape[1]), rows.dtype)
+
+    def fill(part: slice) -> None:
+        kernels.bucket_means(rows, order, size, out, part.start, part.stop, np.empty(8 * kernels.COLUMNS))
+
+    spread(fill, len(out), rows.size)
     return out
 
 
@@ -85,10 +105,14 @@ def mix(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return out
 
 
-def trimmed_mean(rows: np.ndarray, trim: int) -> np.ndarray:
+def _of_sorted_columns(kernel: Callable[..., None], rows: np.ndarray, count: int) -> np.ndarray:
     out = np.empty(rows.shape[1])
-    kernels.trimmed_mean(rows, trim, out, _tile(rows, rows.dtype))
+    spread(lambda part: kernel(rows, count, out, part.start, part.stop, _tile(rows, rows.dtype)), len(out), rows.size)
     return out
+
+
+def trimmed_mean(rows: np.ndarray, trim: int) -> np.ndarray:
+    return _of_sorted_columns(kernels.trimmed_mean, rows, trim)
 
 
 def median(rows: np.ndarray) -> np.ndarray:
@@ -96,9 +120,7 @@ def median(rows: np.ndarray) -> np.ndarray:
 
 
 def mean_around_median(rows: np.ndarray, keep: int) -> np.ndarray:
-    out = np.empty(rows.shape[1])
-    kernels.mean_around_median(rows, keep, out, _tile(rows, rows.dtype))
-    return out
+    return _of_sorted_columns(kernels.mean_around_median, rows, keep)
 
 
 def _solve(blocks: np.ndarray, points: np.ndarray, joined: bool) -> None:

@@ -12,6 +12,7 @@ from sklearn.cluster import HDBSCAN
 from sb3_frl import aggregate, geometry, register_aggregator
 from sb3_frl.aggregators import AGGREGATORS, DEFAULT_AGGREGATOR, make_pipeline
 from sb3_frl.aggregators.base import Context, Rule
+from sb3_frl.kernels import threads
 
 RULES = [name for name, cls in AGGREGATORS.built_in.items() if issubclass(cls, Rule)]
 CHAINS = [*RULES, list(DEFAULT_AGGREGATOR), ["bucketing", "median"], ["arc", "nnm", "trimmed_mean"], ["nnm", "krum"]]
@@ -268,3 +269,19 @@ def test_a_users_rule_gets_a_copy_its_options_and_the_count():
 def test_bad_input_names_the_fix(rows, name, options, message):
     with pytest.raises(ValueError, match=message):
         aggregate(rows, name, **options)
+
+
+@pytest.mark.parametrize("name", CHAINS, ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_threads_do_not_change_a_bit(name, dtype, monkeypatch):
+    rows = np.random.default_rng(0).normal(size=(11, 6500)).astype(dtype)
+    rows[3, -1] = np.nan
+    alone = run(rows, name)
+    monkeypatch.setattr(threads, "VALUES_PER_THREAD", 100)
+    monkeypatch.setattr(threads, "n_cores", lambda: 3)
+    assert np.array_equal(run(rows, name), alone)
+
+
+def test_buckets_are_the_means_of_rows_in_order():
+    rows, order = np.random.default_rng(0).normal(size=(7, 5000)), np.array([3, 0, 6, 2, 5, 1, 4])
+    close(geometry.bucket_means(rows, order, 3), [rows[part].mean(axis=0) for part in np.split(order, [3, 6])])

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from sb3_frl.agents.cluster import Resources, ray_hosts
 from sb3_frl.agents.hosts import Host, HostedCrew
-from sb3_frl.agents.processes import ProcessHost, n_cores
+from sb3_frl.agents.processes import ProcessHost
 from sb3_frl.agents.team import Crew, Team
 from sb3_frl.agents.threads import ThreadCrew
+from sb3_frl.kernels.threads import n_cores
 from sb3_frl.rollouts.sites import Site
 
 

@@ -12,15 +12,12 @@ import loky
 
 from sb3_frl.agents.hosts import Worker
 from sb3_frl.agents.team import Job
+from sb3_frl.kernels.threads import n_cores
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _WORKER = Worker()
 #: Processes that a closed model left behind. Importing torch takes seconds, so the next model takes them over.
 _IDLE: list[loky.ProcessPoolExecutor] = []
-
-
-def n_cores() -> int:
-    return int(loky.cpu_count())
 
 
 def _follow_parent(parent: int) -> None:

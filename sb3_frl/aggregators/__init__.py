@@ -1,5 +1,6 @@
 """Aggregation rules: n updates in, one out."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from sb3_frl.aggregators.krum import Bulyan, Krum, MultiKrum
 from sb3_frl.aggregators.mda import Mda
 from sb3_frl.aggregators.pipeline import Allowance, Pipeline
 from sb3_frl.aggregators.pre import Arc, Bucketing, Nnm
+from sb3_frl.kernels import threads
 from sb3_frl.registry import Registry, build
 
 DEFAULT_AGGREGATOR = ("arc", "trimmed_mean")
@@ -53,6 +55,29 @@ def make_pipeline(aggregator: Any, options: Mapping[str, Any] | None = None) -> 
     return Pipeline(stages, build(Allowance, shared, "aggregator option"))
 
 
+@functools.lru_cache(maxsize=64, typed=True)
+def _built_in_pipeline(*names: str, **options: Any) -> Pipeline:
+    return make_pipeline(names, options)
+
+
+def _pipeline(aggregator: Any, options: Mapping[str, Any]) -> Pipeline:
+    """Checking the options takes longer than a small rule, so pipelines of built-in names are kept."""
+    chain = aggregator if isinstance(aggregator, list | tuple) else (aggregator,)
+    try:
+        if AGGREGATORS.built_in.keys() >= set(chain):
+            return _built_in_pipeline(*chain, **options)
+    except TypeError:  # not hashable
+        pass
+    return make_pipeline(chain, options)
+
+
+def _vector(label: str, value: ArrayLike | None, size: int) -> np.ndarray | None:
+    array = None if value is None else np.ascontiguousarray(value, np.float64)
+    if array is not None and (array.shape != (size,) or not np.isfinite(array).all()):
+        raise ValueError(f"{label} must be finite and of shape ({size},)")
+    return array
+
+
 def aggregate(
     updates: ArrayLike,
     name: Any = DEFAULT_AGGREGATOR,
@@ -76,21 +101,18 @@ def aggregate(
     if rows.ndim != 2 or 0 in rows.shape or rows.dtype.kind not in "biuf":
         raise ValueError(f"updates must be real numbers of shape (n, d), one row each, not {rows.dtype} {rows.shape}")
     rows = np.ascontiguousarray(rows, np.float32 if rows.dtype == np.float32 else np.float64)
-
-    def vector(label: str, value: ArrayLike | None) -> np.ndarray | None:
-        array = None if value is None else np.ascontiguousarray(value, np.float64)
-        if array is not None and (array.shape != rows.shape[1:] or not np.isfinite(array).all()):
-            raise ValueError(f"{label} must be finite and of shape {rows.shape[1:]}")
-        return array
-
     if batch_size < 1:
         raise ValueError(f"batch_size={batch_size} must be at least 1")
-    pipeline = make_pipeline(name, kwargs)
-    pipeline.check(len(rows))
+    (n, d), pipeline = rows.shape, _pipeline(name, kwargs)
+    pipeline.check(n)
     context = Context(
-        0, rng.key(seed), vector("previous", previous), batch_size, vector("server_update", server_update)
+        0, rng.key(seed), _vector("previous", previous, d), batch_size, _vector("server_update", server_update, d)
     )
-    result = pipeline(rows, context)
+    if rows.size < threads.VALUES_PER_THREAD:
+        result = pipeline(rows, context)
+    else:
+        with threads.allowed(threads.n_cores()):
+            result = pipeline(rows, context)
     if result.sound is not None and not result.sound.any():
         raise ValueError("Every update is NaN, infinite or too large to square: there is nothing to aggregate")
     return result.update

@@ -52,7 +52,7 @@ class PreAggregator:
     def rows_out(self, n: int) -> int:
         return n
 
-    def __call__(self, rows: np.ndarray, context: Context) -> np.ndarray:
+    def __call__(self, rows: np.ndarray, norms: np.ndarray, context: Context) -> np.ndarray:
         raise NotImplementedError
 
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import NonNegativeFloat
 
+from sb3_frl import geometry
 from sb3_frl.aggregators.base import Context, PreAggregator, Rule
-from sb3_frl.kernels.rows import norms
+from sb3_frl.aggregators.coordinatewise import FedAvg
 from sb3_frl.registry import options
 
 #: The largest norm whose squared distances can still be summed in float64.
@@ -35,12 +36,12 @@ class Allowance:
             raise ValueError(f"max_byzantine={self.max_byzantine} must be a whole number, or a share below 1")
 
 
-def screen(rows: np.ndarray) -> np.ndarray | None:
-    """Which rows are finite and small enough to square, or None if all are."""
-    lengths = np.empty(len(rows))
-    if norms(rows, lengths) < MAX_NORM:
+def screen(norms: np.ndarray) -> np.ndarray | None:
+    """Which rows with these norms are finite and small enough to square, or None if all are."""
+    if geometry.norm(norms) < MAX_NORM:  # the quickest way to tell
         return None
-    return lengths < MAX_NORM
+    sound = norms < MAX_NORM
+    return None if sound.all() else sound
 
 
 class Pipeline:
@@ -82,14 +83,19 @@ class Pipeline:
 
     def __call__(self, rows: np.ndarray, context: Context) -> Aggregate:
         """Aggregate the rows. If none is sound, the update is zero."""
-        sound = screen(rows)
-        if sound is not None:
-            rows = rows[sound]
+        if rows.dtype == np.float32 and isinstance(self.rule, FedAvg) and not self.pre:
+            # No float32 is too large, so a finite mean shows without a second pass that every row is sound.
+            update = geometry.mean(rows)
+            if math.isfinite(geometry.norm(update)):
+                return Aggregate(update, None, None, None)
+        norms = geometry.norms(rows)
+        if (sound := screen(norms)) is not None:
+            rows, norms = rows[sound], norms[sound]
             if not len(rows):
                 return Aggregate(np.zeros(rows.shape[1]), sound, sound, context.state)
         context = Context(self.max_byzantine(len(rows)), *context[1:])
-        for stage in self.pre:
-            rows = stage(rows, context)
+        for index, stage in enumerate(self.pre):
+            rows = stage(rows, geometry.norms(rows) if index else norms, context)
         update, kept, state = self.rule(rows, context)
         if not self._keeps_identity:
             kept = None

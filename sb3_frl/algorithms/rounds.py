@@ -13,6 +13,7 @@ from sb3_frl.federation import statistics
 from sb3_frl.federation.inbox import Inbox
 from sb3_frl.federation.messages import Broadcast, Fault, Reply
 from sb3_frl.federation.round import RoundReport
+from sb3_frl.kernels import threads
 from sb3_frl.policies.isolation import one_thread
 from sb3_frl.rollouts import monitors
 from sb3_frl.rollouts.sites import Site
@@ -73,7 +74,8 @@ class Rounds(FederationCore):
             self._require_env()
             assert self._own_site is not None
             self._server = self._opened(self._make_server([self._own_site] * len(self.groups)))
-        self._report = report = self._federation.conclude(inbox, self._server)
+        with threads.allowed(self.settings.n_workers or threads.n_cores()):
+            self._report = report = self._federation.conclude(inbox, self._server)
         self._inbox = None
         self._scheduled_rounds += 1
         self._n_updates += 1

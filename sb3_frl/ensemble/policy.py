@@ -1,7 +1,6 @@
 """A policy that is the vote of several."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch import nn
 from sb3_frl import geometry
 from sb3_frl.ensemble import layout, votes
 from sb3_frl.ensemble.members import Voter
+from sb3_frl.kernels.threads import in_parts
 from sb3_frl.policies import MlpPolicy
 from sb3_frl.policies.isolation import seeded
 from sb3_frl.registry import canonical, unknown
@@ -137,10 +137,8 @@ class EnsembleVotingPolicy(BasePolicy):
         count = len(observation) // _STATES_PER_THREAD if self._all_mlps and batched and observation.ndim else 1
         if count < 2 or (count := min(count, th.get_num_threads())) < 2:
             return call(observation)
-        first, *others = np.array_split(observation, count)
-        with ThreadPoolExecutor(len(others)) as pool:
-            later = pool.map(call, others)
-            return [np.concatenate(parts) for parts in zip(call(first), *later, strict=True)]
+        results = in_parts(lambda part: call(observation[part]), len(observation), count)
+        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         return th.as_tensor(self.predict(_to_numpy(observation))[0], device=self.device)

@@ -14,13 +14,14 @@ from tqdm import tqdm
 
 from sb3_frl.agents.cluster import ray_hosts
 from sb3_frl.agents.hosts import Host
-from sb3_frl.agents.processes import ProcessHost, n_cores
+from sb3_frl.agents.processes import ProcessHost
 from sb3_frl.aggregators import AGGREGATORS
 from sb3_frl.attacks import ATTACKS
 from sb3_frl.experiments import plan as plans
 from sb3_frl.experiments.run import Run, execute
 from sb3_frl.experiments.store import Store
 from sb3_frl.experiments.table import write_csv
+from sb3_frl.kernels.threads import n_cores
 from sb3_frl.rollouts.ids import portable_spec
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import NonNegativeInt
 
-from sb3_frl import rng
+from sb3_frl import geometry, rng
 from sb3_frl.aggregators.base import Context
 from sb3_frl.aggregators.pipeline import Pipeline, screen
 from sb3_frl.attacks import ATTACKS, View
@@ -38,7 +38,7 @@ class Adversary:
         """Replace the rows that the mask `bad` marks, and return the attack's notes."""
         if self.attack is None or self.attack.conduct or not bad.any():
             return {}
-        sound = screen(rows)
+        sound = screen(geometry.norms(rows))
         usable = rows if sound is None else np.where(sound[:, None], rows, 0.0)
         partial, own = self.threat.knowledge == "partial", usable[bad]
         known = own if partial else usable.copy()

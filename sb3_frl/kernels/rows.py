@@ -1,6 +1,7 @@
 """Passes over an (n, d) array of updates, float32 or float64. Sums are float64.
 
 Kernels that compare rows work on a ``tile``: a flat copy of a few columns of every row, which fits the cache.
+Those that take `first` and `stop` fill only that part of `out`.
 """
 
 import math
@@ -27,16 +28,12 @@ def dot(a: Any, b: Any) -> float:
 
 
 @summing_kernel
-def norms(rows: Any, out: Any) -> float:
-    """Each row's norm. Returns their sum, which is not finite or huge if any of them is."""
-    whole = 0.0
+def norms(rows: Any, out: Any) -> None:
     for i in range(len(rows)):
         result = 0.0
         for j in range(rows.shape[1]):
             result += np.float64(rows[i, j]) * np.float64(rows[i, j])
         out[i] = math.sqrt(result)
-        whole += out[i]
-    return whole
 
 
 @summing_kernel
@@ -49,9 +46,9 @@ def distances_to(rows: Any, point: Any, out: Any) -> None:
 
 
 @kernel
-def weighted_sum(weights: Any, rows: Any, out: Any) -> None:
-    for start in range(0, len(out), _CHUNK):
-        sums = out[start : start + _CHUNK]
+def weighted_sum(weights: Any, rows: Any, out: Any, first: int, stop: int) -> None:
+    for start in range(first, stop, _CHUNK):
+        sums = out[start : min(start + _CHUNK, stop)]
         for j in range(len(sums)):
             sums[j] = 0.0
         for i in range(len(rows)):
@@ -61,10 +58,35 @@ def weighted_sum(weights: Any, rows: Any, out: Any) -> None:
                     sums[j] += weight * row[j]
 
 
+@kernel
+def scale(rows: Any, factors: Any, out: Any) -> None:
+    for i in range(len(rows)):
+        factor, row, target = factors[i], rows[i], out[i]
+        for j in range(len(row)):
+            target[j] = row[j] * factor
+
+
+@kernel
+def bucket_means(rows: Any, order: Any, size: int, out: Any, first: int, stop: int, sums: Any) -> None:
+    """Row b of `out` is the mean of the rows ``order[b * size : (b + 1) * size]``."""
+    for bucket in range(first, stop):
+        members = order[bucket * size : (bucket + 1) * size]
+        for start in range(0, rows.shape[1], len(sums)):
+            target, weight = out[bucket][start : start + len(sums)], 1 / len(members)
+            for j in range(len(target)):
+                sums[j] = 0.0
+            for member in members:
+                row = rows[member][start:]
+                for j in range(len(target)):
+                    sums[j] += weight * row[j]
+            for j in range(len(target)):
+                target[j] = sums[j]
+
+
 @helper
-def _copy_tile(rows: Any, start: int, tile: Any) -> int:
+def _copy_tile(rows: Any, start: int, stop: int, tile: Any) -> int:
     """Copy the columns from `start` on, pad them with zeros to whole vectors, and return their number."""
-    count = min(COLUMNS, rows.shape[1] - start)
+    count = min(COLUMNS, stop - start)
     for i in range(len(rows)):
         source, target = rows[i][start : start + count], tile[i * STRIDE : (i + 1) * STRIDE]
         for j in range(count):
@@ -92,7 +114,7 @@ def squared_distances(rows: Any, out: Any, tile: Any) -> None:
     """Fill `out` (n, n; zeros) from differences, which keeps full precision under a large common offset."""
     n, zero = len(rows), fill(load_narrow(tile, 0), 0.0)
     for start in range(0, rows.shape[1], COLUMNS):
-        count = _copy_tile(rows, start, tile)
+        count = _copy_tile(rows, start, rows.shape[1], tile)
         for first in range(0, n, 4):
             others = four(first, n)
             for i in range(first + 1, n, 2):
@@ -119,7 +141,7 @@ def mix(weights: Any, rows: Any, out: Any, tile: Any) -> None:
     n, lanes = len(rows), LANES * 4 // tile.itemsize
     zero, spare = fill(load(tile, 0), 0.0), n * STRIDE
     for start in range(0, rows.shape[1], COLUMNS):
-        count = _copy_tile(rows, start, tile)
+        count = _copy_tile(rows, start, rows.shape[1], tile)
         for first in range(0, len(out), 4):
             i, j, k, m = four(first, len(out))
             for s in range(0, count, lanes):
@@ -158,11 +180,11 @@ def _sort_columns(tile: Any, n: int, count: int) -> None:
 
 
 @kernel
-def trimmed_mean(rows: Any, trim: int, out: Any, tile: Any) -> None:
+def trimmed_mean(rows: Any, trim: int, out: Any, first: int, stop: int, tile: Any) -> None:
     """Per column, the mean of all but the `trim` largest and `trim` smallest values."""
     n = len(rows)
-    for start in range(0, rows.shape[1], COLUMNS):
-        count = _copy_tile(rows, start, tile)
+    for start in range(first, stop, COLUMNS):
+        count = _copy_tile(rows, start, stop, tile)
         _sort_columns(tile, n, count)
         sums = out[start : start + count]
         for j in range(count):
@@ -176,11 +198,11 @@ def trimmed_mean(rows: Any, trim: int, out: Any, tile: Any) -> None:
 
 
 @kernel
-def mean_around_median(rows: Any, keep: int, out: Any, tile: Any) -> None:
+def mean_around_median(rows: Any, keep: int, out: Any, first: int, stop: int, tile: Any) -> None:
     """Per column, the mean of the `keep` values nearest the median. Of two equally near, the lower."""
     n = len(rows)
-    for start in range(0, rows.shape[1], COLUMNS):
-        count = _copy_tile(rows, start, tile)
+    for start in range(first, stop, COLUMNS):
+        count = _copy_tile(rows, start, stop, tile)
         _sort_columns(tile, n, count)
         sums, below, above = out[start : start + count], tile[(n - 1) // 2 * STRIDE :], tile[n // 2 * STRIDE :]
         # The nearest values are a window of the sorted column. Slide it up: value i + keep takes the place
