@@ -285,3 +285,10 @@ def test_threads_do_not_change_a_bit(name, dtype, monkeypatch):
 def test_buckets_are_the_means_of_rows_in_order():
     rows, order = np.random.default_rng(0).normal(size=(7, 5000)), np.array([3, 0, 6, 2, 5, 1, 4])
     close(geometry.bucket_means(rows, order, 3), [rows[part].mean(axis=0) for part in np.split(order, [3, 6])])
+
+
+@given(chosen=st.lists(st.booleans(), min_size=1, max_size=13).filter(any))
+def test_the_mean_of_chosen_rows_ignores_the_others(chosen):
+    chosen = np.array(chosen)
+    rows = np.where(chosen[:, None], np.random.default_rng(0).normal(size=(len(chosen), 2100)), np.nan)
+    close(geometry.mean(rows, chosen), rows[chosen].mean(axis=0))

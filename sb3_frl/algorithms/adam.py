@@ -47,7 +47,9 @@ class FastAdam:
         options = optimizer.param_groups[0]
         state = optimizer.state[options["params"][0]]
         self._state.tensors = [state["step"], state["exp_avg"], state["exp_avg_sq"]]
-        count, means, squares = self._state.views() or ()
+        views = self._state.views()
+        assert views is not None
+        count, means, squares = views
         betas = float(options["betas"][0]), float(options["betas"][1])
         if not _ascend(values, means, squares, direction, betas, options["lr"], options["eps"], float(count) + 1):
             return False

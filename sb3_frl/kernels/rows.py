@@ -47,15 +47,25 @@ def distances_to(rows: Any, point: Any, out: Any) -> None:
 
 @kernel
 def weighted_sum(weights: Any, rows: Any, out: Any, first: int, stop: int) -> None:
+    """Rows of weight 0 are not read, so they need not be finite."""
     for start in range(first, stop, _CHUNK):
         sums = out[start : min(start + _CHUNK, stop)]
         for j in range(len(sums)):
             sums[j] = 0.0
-        for i in range(len(rows)):
-            weight, row = weights[i], rows[i][start : start + _CHUNK]
-            if weight != 0:
+        i = 0
+        while i < len(rows):
+            p, a = weights[i], rows[i][start:]
+            if i + 4 <= len(rows) and p * weights[i + 1] * weights[i + 2] * weights[i + 3] != 0:
+                # Memory delivers four rows at a time faster than one. The order of the sum is the same.
+                q, r, s = weights[i + 1], weights[i + 2], weights[i + 3]
+                b, c, d = rows[i + 1][start:], rows[i + 2][start:], rows[i + 3][start:]
                 for j in range(len(sums)):
-                    sums[j] += weight * row[j]
+                    sums[j] = sums[j] + p * a[j] + q * b[j] + r * c[j] + s * d[j]
+                i += 3
+            elif p != 0:
+                for j in range(len(sums)):
+                    sums[j] += p * a[j]
+            i += 1
 
 
 @kernel
