@@ -223,7 +223,7 @@ def reference_weights(name, rewards, gamma):
     centred = [np.array([v - np.mean([h[t] for h in to_go if len(h) > t]) for t, v in enumerate(g)]) for g in to_go]
     size = np.sqrt(np.mean(np.concatenate(centred) ** 2))
     if name == "damped" and len(set(map(len, rewards))) == 1:
-        size = max(size, 0.2 * np.sqrt(np.mean(np.mean(to_go, axis=0) ** 2)))
+        size = np.clip(0.2 * np.sqrt(np.mean(np.mean(to_go, axis=0) ** 2)), size, 100 * size)
     return [c / size / n_steps for c in centred]
 
 
@@ -255,6 +255,11 @@ def test_estimators_match_their_definitions(name, level, shortest, seed, batch_s
 @pytest.mark.parametrize("name", ["baseline", "damped"])
 def test_comparing_estimators_are_exactly_zero_when_all_episodes_earn_the_same(name):
     assert not weighted(name, [np.full(500, 0.1)] * 14, 7, 0.99).any()
+
+
+def test_a_large_constant_in_the_rewards_does_not_silence_the_damped_estimator():
+    rewards = list(np.random.default_rng(0).normal(1e4, 1, (4, 20)))
+    np.testing.assert_allclose(100 * weighted("damped", rewards, 4, 0.9), weighted("baseline", rewards, 4, 0.9), 1e-5)
 
 
 def test_the_damped_estimator_keeps_noise_small_until_an_episode_fails():

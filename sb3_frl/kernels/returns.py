@@ -13,6 +13,8 @@ from sb3_frl.kernels.jit import inline, kernel
 from sb3_frl.kernels.simd import NARROW, fill, if_less, load_narrow, maximum, square_root, store, total
 
 _LANE_NUMBERS = np.arange(NARROW, dtype=np.float32)
+#: Or a large constant in the rewards would shrink updates below Adam's epsilon, and stop learning.
+MOST_DAMPING = 100.0
 
 
 @kernel
@@ -79,6 +81,7 @@ def standardise_times(values: Any, width: int, lengths: Any, n_agents: int, batc
                 store(values, t * width + e, if_less(t, length, centred, value))
         if total(squares) != 0:
             least = floor**2 * levels if n_steps == batch_size * np.float64(lengths[longest]) else 0.0
+            least = min(least, MOST_DAMPING**2 * total(squares))
             scale = 1 / math.sqrt(max(total(squares), least) * n_steps)
             for t in range(int(lengths[longest])):
                 for e in range(start, stop, NARROW):
