@@ -1,9 +1,10 @@
-# The cells of the sweep `defaults` in which a run with reward noise ended below 480.
-title: "The defaults with reward noise against the attacks that hurt them, on ten seeds"
+title: "Reward noise: the default estimator against `baseline`, under the attacks that hurt that most"
 env: CartPole-v1
 seeds: 10
 curve_points: 1
 set: {env_wrapper: RewardNoise}
 grid:
-  - {n_byzantine: 12, attack: {drift along principal: {attack: drift, attack_kwargs: {towards: principal}}}}
-  - {n_byzantine: 9, attack: mimic}
+  estimator: [damped, baseline]
+  case:
+    "12 attackers, drift along principal": {n_byzantine: 12, attack: drift, attack_kwargs: {towards: principal}}
+    "9 attackers, mimic": {n_byzantine: 9, attack: mimic}
