@@ -337,7 +337,7 @@ def test_late_missing_duplicate_and_malformed_replies_are_counted():
     [
         ({"aggregator": "medain"}, "did you mean 'median'"),
         ({"attack": "normalised"}, "did you mean 'normalized'"),
-        ({"estimator": "ppo"}, "choose from baseline, gpomdp"),
+        ({"estimator": "ppo"}, "choose from baseline, damped"),
         ({"n_agent": 3}, "did you mean 'n_agents'"),
         ({"policy": "MLPPolicy"}, "did you mean 'MlpPolicy'"),
         ({"engine": "compile"}, "did you mean 'compiled'"),
