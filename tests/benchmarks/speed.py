@@ -288,4 +288,5 @@ def growth():
 
 
 if __name__ == "__main__":
-    common.main(__doc__, [compiled, general, peers, shapes, rules, ensemble, processes, scale, growth, interfaces])
+    # Those that start workers come last: a worker takes CPU time while it exits.
+    common.main(__doc__, [compiled, peers, shapes, rules, ensemble, scale, growth, processes, interfaces, general])
