@@ -360,6 +360,11 @@ def test_late_missing_duplicate_and_malformed_replies_are_counted():
         ({"env": "CartPol-v1"}, "CartPole"),
         ({"env": 7}, "must be an id"),
         ({"env": lambda: Guess(observation_space=spaces.Dict(a=spaces.Discrete(2)))}, "MultiInputPolicy"),
+        ({"env": "Blackjack-v1"}, "FlattenObservation"),
+        ({"env": lambda: Guess(observation_space=spaces.Sequence(spaces.Discrete(2)))}, "gives a Box"),
+        ({"env": lambda: Guess(spaces.Box(-np.inf, np.inf, (2,)))}, "finite bounds"),
+        ({"env": lambda: Guess(spaces.MultiBinary([2, 2]))}, "flatten them"),
+        ({"env": lambda: Guess(spaces.Text(3))}, "Actions must be"),
         ({"n_agents": 10**7}, "above the limit"),
         ({"policy_kwargs": {"net_arch": [10**6, 10**6]}}, "agents x parameters"),
         ({"batch_size": 10**6}, "episodes x horizon"),
@@ -368,6 +373,30 @@ def test_late_missing_duplicate_and_malformed_replies_are_counted():
 def test_bad_arguments_fail_at_construction_and_name_the_fix(options, message):
     with pytest.raises(ValueError, match=message):
         small(**options)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (2,))]),
+        spaces.Dict(a=spaces.Dict(b=spaces.Discrete(2))),
+        spaces.Discrete(3, start=-1),
+        spaces.MultiDiscrete([3, 3], start=[1, 0]),
+        spaces.MultiDiscrete([[3, 3], [2, 2]]),
+        spaces.Box(0, 1, ()),
+    ],
+)
+def test_observations_that_sb3_cannot_read_are_refused_with_a_fix_that_works(space):
+    with pytest.raises(ValueError, match="FlattenObservation"):
+        small(env=lambda: Guess(observation_space=space))
+    model = small(env=lambda: gym.wrappers.FlattenObservation(Guess(observation_space=space)))
+    before = weights(model)
+    assert not np.array_equal(weights(model.learn()), before)
+
+
+def test_multi_input_policy_needs_dict_observations():
+    with pytest.raises(ValueError, match='use "MlpPolicy"'):
+        FedPG("MultiInputPolicy", "CartPole-v1")
 
 
 def test_a_missing_extra_is_named(monkeypatch):

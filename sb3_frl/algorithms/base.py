@@ -31,8 +31,8 @@ from sb3_frl.federation.messages import Fault
 from sb3_frl.federation.round import Federation, RoundReport
 from sb3_frl.federation.steps import Learner, Plain
 from sb3_frl.policies.isolation import seeded
+from sb3_frl.policies.spaces import check_actions, check_observations
 from sb3_frl.registry import unknown
-from sb3_frl.rollouts.sampling import ACTION_SPACES
 from sb3_frl.rollouts.sites import Site, SpacesOnly, make_sites, require_same_spaces
 
 #: In a loaded model's settings: the server had an env of its own, and envs are not saved.
@@ -95,9 +95,12 @@ class FederationCore(BaseAlgorithm):
         weakref.finalize(self, _close_all, self._open).atexit = False
 
         sites = [] if isinstance(env, SpacesOnly) else self._make_sites(env)
+        policy_class, sb3_env = self._policy_class(policy), self._sb3_env(env, sites)
+        check_observations(sb3_env.observation_space, policy)
+        check_actions(sb3_env.action_space)
         super().__init__(
-            self._policy_class(policy),
-            self._sb3_env(env, sites),
+            policy_class,
+            sb3_env,
             settings.learning_rate,
             settings.policy_kwargs,
             settings.stats_window_size,
@@ -107,10 +110,6 @@ class FederationCore(BaseAlgorithm):
             support_multi_env=True,
             seed=settings.seed,
         )
-        if not isinstance(self.action_space, ACTION_SPACES):
-            raise ValueError(f"Actions must be Discrete, MultiDiscrete, MultiBinary or Box, not {self.action_space}")
-        if isinstance(self.observation_space, gym.spaces.Dict) and policy in ("MlpPolicy", "CnnPolicy"):
-            raise ValueError(f'Dict observations need "MultiInputPolicy", not {policy!r}')
         self._setup_model()
         if sites:
             self._connect(env, sites)

@@ -5,8 +5,6 @@ from gymnasium import spaces
 
 from sb3_frl.wrappers import zero_action
 
-ACTION_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
-
 
 class Sampler:
     """Actions are (samples, components) and discrete ones count from 0, as SB3's distributions have them."""
