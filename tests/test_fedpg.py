@@ -221,6 +221,14 @@ def test_a_step_that_would_overflow_is_skipped_and_counted(size, rate):
     assert model.counts["skipped_steps"] == 2
 
 
+def test_an_env_that_gives_every_agent_nan_is_named_as_the_cause():
+    model = small(lambda: Guess(target=np.nan))
+    before = weights(model)
+    with pytest.warns(UserWarning, match="Check the env's observations and rewards"):
+        model.learn()
+    assert np.array_equal(before, weights(model))
+
+
 def test_a_run_that_never_gets_a_signal_says_so():
     with pytest.warns(UserWarning, match="nothing is being learned"):
         small(horizon=2, n_rounds=20).learn()

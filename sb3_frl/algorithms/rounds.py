@@ -95,8 +95,14 @@ class Rounds(FederationCore):
         """Python shows each of these once."""
         if any(group.step.skipped for group in report.groups):
             warnings.warn("The server skipped a step that would have made the parameters non-finite", stacklevel=2)
-        if any(group.aggregate.kept is not None and not group.aggregate.kept.any() for group in report.groups):
-            action = "used its own gradient" if self._federation.server_step.needs_env else "took no step"
+        action = "used its own gradient" if self._federation.server_step.needs_env else "took no step"
+        if any(group.aggregate.sound is not None and not group.aggregate.sound.any() for group in report.groups):
+            warnings.warn(
+                f"Every update of a group was NaN, infinite or huge, so the server {action}. Check the env's "
+                "observations and rewards, for example with SB3's VecCheckNan",
+                stacklevel=2,
+            )
+        elif any(group.aggregate.kept is not None and not group.aggregate.kept.any() for group in report.groups):
             warnings.warn(f"The aggregator kept no update, so the server {action}. Is sigma too small?", stacklevel=2)
         elif self.num_rounds == _STALLED_ROUNDS and not all(self._learning_began):
             warnings.warn(
