@@ -22,7 +22,7 @@ from sb3_frl.aggregators import DEFAULT_AGGREGATOR
 from sb3_frl.algorithms.learners import AveragingLearner
 from sb3_frl.algorithms.settings import FederatedSettings, check_policy_kwargs
 from sb3_frl.algorithms.shell import Shell
-from sb3_frl.policies.actors import first_action
+from sb3_frl.policies.spaces import first_value
 from sb3_frl.registry import check_keys, unknown
 from sb3_frl.rollouts.sites import Site, SpacesOnly
 
@@ -128,7 +128,7 @@ class Federated(Shell):
         """The server builds a learner too, for its networks. It never steps it."""
         recipe = self._recipe()
         check_policy_kwargs(self.policy_class, recipe.arguments.get("policy_kwargs"))
-        if first_action(self.action_space) is not None:
+        if first_value(self.action_space) is not None:
             raise ValueError(
                 "SB3's algorithms ignore a discrete space's start: wrap the env so that actions count from 0"
             )

@@ -20,8 +20,8 @@ from sb3_frl.algorithms.settings import FedPGSettings, check_policy_kwargs
 from sb3_frl.algorithms.shell import Shell
 from sb3_frl.federation.steps import SERVER_STEPS, Scsg
 from sb3_frl.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_frl.policies.actors import first_action
 from sb3_frl.policies.mlp import Mlp
+from sb3_frl.policies.spaces import first_value
 from sb3_frl.policies.vectors import split
 from sb3_frl.rollouts.estimators import ESTIMATORS
 from sb3_frl.rollouts.network import trainable_mlp
@@ -159,7 +159,7 @@ class FedPG(Shell):
         check_policy_kwargs(self.policy_class, self.policy_kwargs)
         if self.policy_kwargs.get("use_sde"):
             raise ValueError("FedPG draws fresh noise at every step, so it does not support use_sde: leave it out")
-        if first_action(self.action_space) is not None and not issubclass(self.policy_class, MlpPolicy):
+        if first_value(self.action_space) is not None and not issubclass(self.policy_class, MlpPolicy):
             raise ValueError("SB3's policies ignore a discrete space's start: subclass sb3_frl.policies.MlpPolicy")
         if (
             self.settings.device == "auto"

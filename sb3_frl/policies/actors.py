@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -11,11 +10,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, MlpExtracto
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
-
-def first_action(space: spaces.Space) -> np.ndarray | None:
-    """The number of the first action of a discrete space that does not count from 0."""
-    start = getattr(space, "start", 0)
-    return np.asarray(start) if np.any(start) else None
+from sb3_frl.policies.spaces import first_value
 
 
 class _NoCritic(nn.Module):
@@ -43,7 +38,7 @@ class MlpPolicy(ActorCriticPolicy):
         kwargs["share_features_extractor"] = True
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
         self.output_tanh, self.uniform_init = output_tanh, uniform_init
-        self._first_action = first_action(action_space)
+        self._first_action = first_value(action_space)
         self.value_net = _NoCritic()  # type: ignore[assignment]
         if uniform_init:
             for parameter in [*self.mlp_extractor.parameters(), *self.action_net.parameters()]:

@@ -6,9 +6,15 @@ import numpy as np
 from gymnasium import spaces
 
 
+def first_value(space: spaces.Space) -> np.ndarray | None:
+    """Where a discrete space starts, if it does not count from 0."""
+    start = getattr(space, "start", 0)
+    return np.asarray(start) if np.any(start) else None
+
+
 def _is_readable(space: spaces.Space) -> bool:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return np.ndim(space.start) <= 1 and not np.any(space.start)
+        return len(space.shape or ()) <= 1 and first_value(space) is None
     return isinstance(space, spaces.Box | spaces.MultiBinary) and space.shape != ()
 
 
