@@ -1,15 +1,20 @@
 """Small environments and shortcuts that several test files use."""
 
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.noise import NormalActionNoise
 
-from sb3_frl import FedPG
+from sb3_frl import Federated, FedPG
 
+FIXTURES = Path(__file__).parent / "fixtures"
 SMALL = {"n_agents": 6, "batch_size": 4, "n_rounds": 2, "seed": 0, "n_workers": 1, "policy_kwargs": {"net_arch": [8]}}
 
 
@@ -62,3 +67,48 @@ class Failing(gym.Wrapper):
 
 def failing(how, switch):
     return lambda: Failing(gym.make("CartPole-v1"), how, switch)
+
+
+OFF_POLICY = {"learning_starts": 8, "batch_size": 8, "buffer_size": 500}
+CASES = {
+    PPO: ("CartPole-v1", {"n_steps": 32, "batch_size": 32, "n_epochs": 2}),
+    A2C: ("CartPole-v1", {"n_steps": 8}),
+    DQN: ("CartPole-v1", OFF_POLICY),
+    SAC: ("Pendulum-v1", OFF_POLICY | {"train_freq": 8}),
+    TD3: ("Pendulum-v1", OFF_POLICY | {"train_freq": 8, "action_noise": NormalActionNoise(np.zeros(1), np.ones(1))}),
+}
+
+
+def federated(algorithm=PPO, env=None, **overrides):
+    options = {
+        "n_agents": None if isinstance(env, list) else 3,
+        "n_rounds": 2,
+        "local_steps": 32,
+        "seed": 0,
+        "n_workers": 1,
+    }
+    options |= {"policy_kwargs": {"net_arch": [8]}, "algorithm_kwargs": CASES[algorithm][1], "device": "cpu"}
+    return Federated("MlpPolicy", env or CASES[algorithm][0], algorithm, **options | overrides)
+
+
+def living(group):
+    """The processes of a group that are not zombies."""
+    lines = subprocess.run(["ps", "-A", "-o", "pgid=,stat="], capture_output=True, text=True).stdout.splitlines()
+    return [line for line in lines if int(line.split()[0]) == group and "Z" not in line]
+
+
+def wait_until(condition):
+    give_up = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < give_up
+        time.sleep(0.02)
+
+
+def start(*arguments):
+    """Start the command as a terminal would: in a group of its own, and with Ctrl-C not ignored."""
+    script = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import sb3_frl.cli as c; c.main()"
+    )
+    return subprocess.Popen(
+        [sys.executable, "-c", script, *arguments], process_group=0, stderr=subprocess.PIPE, text=True
+    )

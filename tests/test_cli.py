@@ -2,12 +2,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import weights
+from helpers import living, start, wait_until, weights
 
 from sb3_frl import Federated, FedPG, cli, evaluate
 
@@ -102,29 +101,6 @@ def test_mistakes_get_one_line(run, arguments, message):
 def test_help_imports_nothing_heavy():
     check = "import sys, sb3_frl.cli; assert not {'torch', 'numba', 'numpy'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
-
-
-def living(group):
-    """The processes of a group that are not zombies."""
-    lines = subprocess.run(["ps", "-A", "-o", "pgid=,stat="], capture_output=True, text=True).stdout.splitlines()
-    return [line for line in lines if int(line.split()[0]) == group and "Z" not in line]
-
-
-def wait_until(condition):
-    give_up = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < give_up
-        time.sleep(0.02)
-
-
-def start(*arguments):
-    """Start the command as a terminal would: in a group of its own, and with Ctrl-C not ignored."""
-    script = (
-        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import sb3_frl.cli as c; c.main()"
-    )
-    return subprocess.Popen(
-        [sys.executable, "-c", script, *arguments], process_group=0, stderr=subprocess.PIPE, text=True
-    )
 
 
 def test_ctrl_c_leaves_a_checkpoint_that_resumes_exactly_and_no_process(run):

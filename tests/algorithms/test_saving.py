@@ -11,12 +11,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from helpers import small, weights
+from helpers import FIXTURES, small, weights
 from stable_baselines3 import PPO
 
 from sb3_frl import EnsembleVotingPolicy, Federated, FedPG
 
-FIXTURES = Path(__file__).parent / "fixtures"
 STATEFUL = {
     "n_groups": 2,
     "momentum": 0.7,

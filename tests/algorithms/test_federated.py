@@ -5,12 +5,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from helpers import weights
-from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from helpers import CASES, OFF_POLICY, federated, weights
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import load_results
-from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -18,27 +17,6 @@ from sb3_frl import EnsembleVotingPolicy, Federated, evaluate, rng
 from sb3_frl.attacks import ATTACKS
 from sb3_frl.policies.isolation import seeded
 from sb3_frl.wrappers import FlipReward, Physics
-
-OFF_POLICY = {"learning_starts": 8, "batch_size": 8, "buffer_size": 500}
-CASES = {
-    PPO: ("CartPole-v1", {"n_steps": 32, "batch_size": 32, "n_epochs": 2}),
-    A2C: ("CartPole-v1", {"n_steps": 8}),
-    DQN: ("CartPole-v1", OFF_POLICY),
-    SAC: ("Pendulum-v1", OFF_POLICY | {"train_freq": 8}),
-    TD3: ("Pendulum-v1", OFF_POLICY | {"train_freq": 8, "action_noise": NormalActionNoise(np.zeros(1), np.ones(1))}),
-}
-
-
-def federated(algorithm=PPO, env=None, **overrides):
-    options = {
-        "n_agents": None if isinstance(env, list) else 3,
-        "n_rounds": 2,
-        "local_steps": 32,
-        "seed": 0,
-        "n_workers": 1,
-    }
-    options |= {"policy_kwargs": {"net_arch": [8]}, "algorithm_kwargs": CASES[algorithm][1], "device": "cpu"}
-    return Federated("MlpPolicy", env or CASES[algorithm][0], algorithm, **options | overrides)
 
 
 def site_learners(model):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import FIXTURES, living, start, wait_until
 from scipy import stats
-from test_cli import living, start, wait_until
 
 from sb3_frl import Federated, FedPG, evaluate, register_aggregator, report, sweep
 from sb3_frl.algorithms import configs
@@ -138,7 +138,7 @@ def test_intervals_are_seeded_and_match_scipys_bootstrap():
 
 
 def test_a_sweep_folder_of_format_1_opens_whole():
-    shutil.copytree(Path(__file__).parent / "fixtures" / "format1_sweep", "out")
+    shutil.copytree(FIXTURES / "format1_sweep", "out")
     written = Path("out/results.csv").read_text()
     assert "2 of 2 runs" in report("out").read_text()
     assert Path("out/results.csv").read_text() == written

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import failing, small, weights
-from test_federated import federated
+from helpers import failing, federated, small, weights
 
 from sb3_frl import TooFewAgentsError
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from helpers import failing, small, weights
-from test_federated import federated
+from helpers import failing, federated, small, weights
 
 from sb3_frl import sweep
 

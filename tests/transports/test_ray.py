@@ -18,7 +18,11 @@ def test_training_on_a_two_node_cluster():
         pytest.skip("needs unshare, ip (iproute2) and the right to make network namespaces")
     tests = Path(__file__).parent
     with tempfile.TemporaryDirectory() as home:  # short, for Ray's socket paths
-        variables = {"HOME": home, "RAY_TMPDIR": home, "PYTHONPATH": str(tests)}
+        variables = {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "PYTHONPATH": os.pathsep.join([str(tests.parent), str(tests.parents[1])]),
+        }
         variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
         command = [*ISOLATED, sys.executable, tests / "ray_scenario.py"]
         result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=900)
