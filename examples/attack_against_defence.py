@@ -16,7 +16,13 @@ for name, aggregator in defences.items():
     print(f"{name:<16}", end="")
     for attack in attacks:
         model = FedPG(
-            "MlpPolicy", "CartPole-v1", aggregator=aggregator, attack=attack, n_byzantine=12, n_rounds=rounds, seed=0
+            "MlpPolicy",
+            "CartPole-v1",
+            aggregator=aggregator,
+            attack=attack,
+            n_byzantine=attack and 12,
+            n_rounds=rounds,
+            seed=0,
         )
         print(f"{evaluate(model.learn()):>12.1f}", end="", flush=True)
     print()

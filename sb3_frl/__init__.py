@@ -8,18 +8,29 @@ from sb3_frl.version import VERSION
 __version__ = VERSION
 
 if TYPE_CHECKING:
+    from sb3_frl.aggregators import Context as Context
+    from sb3_frl.aggregators import Outcome as Outcome
+    from sb3_frl.aggregators import PreAggregator as PreAggregator
+    from sb3_frl.aggregators import Rule as Rule
     from sb3_frl.aggregators import aggregate as aggregate
     from sb3_frl.aggregators import register_aggregator as register_aggregator
     from sb3_frl.algorithms.evaluation import evaluate as evaluate
     from sb3_frl.algorithms.federated import Federated as Federated
     from sb3_frl.algorithms.fedpg import FedPG as FedPG
+    from sb3_frl.attacks import Affine as Affine
+    from sb3_frl.attacks import Attack as Attack
+    from sb3_frl.attacks import Poison as Poison
+    from sb3_frl.attacks import View as View
     from sb3_frl.attacks import register_attack as register_attack
     from sb3_frl.ensemble.evaluation import EnsembleEvalCallback as EnsembleEvalCallback
     from sb3_frl.ensemble.evaluation import evaluate_ensemble as evaluate_ensemble
     from sb3_frl.ensemble.policy import EnsembleVotingPolicy as EnsembleVotingPolicy
+    from sb3_frl.errors import TooFewAgentsError as TooFewAgentsError
     from sb3_frl.experiments.report import report as report
     from sb3_frl.experiments.runner import sweep as sweep
-    from sb3_frl.federation.round import TooFewAgentsError as TooFewAgentsError
+    from sb3_frl.federation.messages import Broadcast as Broadcast
+    from sb3_frl.federation.messages import Reply as Reply
+    from sb3_frl.federation.report import RoundReport as RoundReport
 
 # Names load on first use, so that `sb3-frl --help` and `aggregate` do not wait for torch.
 _HOMES = {
@@ -32,7 +43,18 @@ _HOMES = {
     "aggregate": "aggregators",
     "register_aggregator": "aggregators",
     "register_attack": "attacks",
-    "TooFewAgentsError": "federation.round",
+    "Rule": "aggregators",
+    "PreAggregator": "aggregators",
+    "Outcome": "aggregators",
+    "Context": "aggregators",
+    "Attack": "attacks",
+    "View": "attacks",
+    "Poison": "attacks",
+    "Affine": "attacks",
+    "Broadcast": "federation.messages",
+    "Reply": "federation.messages",
+    "RoundReport": "federation.report",
+    "TooFewAgentsError": "errors",
     "sweep": "experiments.runner",
     "report": "experiments.report",
 }

@@ -141,7 +141,7 @@ def main() -> None:
     except (ValueError, ImportError, OSError) as error:
         sys.exit(f"Error: {error}")
     except RuntimeError as error:
-        from sb3_frl.federation.round import TooFewAgentsError
+        from sb3_frl.errors import TooFewAgentsError
 
         if isinstance(error, TooFewAgentsError):
             sys.exit(f"Error: {error}")

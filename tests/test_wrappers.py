@@ -69,7 +69,7 @@ def test_wrappers_keep_the_compiled_engine_and_mean_the_same_on_it(cls, argument
         model = small(
             lambda: cls(gym.make("CartPole-v1"), **arguments), engine=engine, n_agents=1, batch_size=700, n_rounds=1
         )
-        reply = model.learn()._report.groups[0].replies[0]
+        reply = model.learn().last_report.groups[0]
         return reply.lengths.mean(), reply.returns.mean(), (np.abs(reply.returns) - reply.lengths).std()
 
     assert statistics("compiled") == pytest.approx(statistics("general"), rel=0.12)

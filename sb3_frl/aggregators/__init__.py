@@ -1,14 +1,13 @@
 """Aggregation rules: n updates in, one out."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3_frl import rng
-from sb3_frl.aggregators.base import Context, CustomRule, PreAggregator, Rule
+from sb3_frl.aggregators.base import Context, FunctionRule, Outcome, PreAggregator, Round, Rule
 from sb3_frl.aggregators.centres import CenteredClipping, GeometricMedian
 from sb3_frl.aggregators.coordinatewise import FedAvg, Meamed, Median, TrimmedMean
 from sb3_frl.aggregators.fedpg_br import FedPgBr
@@ -20,6 +19,11 @@ from sb3_frl.aggregators.pipeline import Allowance, Pipeline
 from sb3_frl.aggregators.pre import Arc, Bucketing, Nnm
 from sb3_frl.kernels import threads
 from sb3_frl.registry import Registry, build
+
+__all__ = ["Context", "Outcome", "PreAggregator", "Rule", "aggregate", "register_aggregator"]
+
+#: A name, a class, an instance or a plain function; or a list of pre-aggregators and a rule.
+Aggregator = str | Callable[..., object] | Sequence[str | Callable[..., object]]
 
 DEFAULT_AGGREGATOR = ("arc", "trimmed_mean")
 
@@ -43,12 +47,13 @@ AGGREGATORS: Registry[Rule | PreAggregator] = Registry(
         "arc": Arc,
         "bucketing": Bucketing,
     },
-    adapt=CustomRule,
+    bases=(Rule, PreAggregator),
+    adapt=FunctionRule,
 )
 register_aggregator = AGGREGATORS.register
 
 
-def make_pipeline(aggregator: Any, options: Mapping[str, Any] | None = None) -> Pipeline:
+def make_pipeline(aggregator: Aggregator, options: Mapping[str, object] | None = None) -> Pipeline:
     """Build the pipeline for a name, a callable, or a list of pre-aggregators and a rule."""
     chain = aggregator if isinstance(aggregator, list | tuple) else [aggregator]
     stages, shared = AGGREGATORS.create(chain, options, shared=["max_byzantine"])
@@ -56,11 +61,11 @@ def make_pipeline(aggregator: Any, options: Mapping[str, Any] | None = None) -> 
 
 
 @functools.lru_cache(maxsize=64, typed=True)
-def _built_in_pipeline(*names: str, **options: Any) -> Pipeline:
+def _built_in_pipeline(*names: str, **options: object) -> Pipeline:
     return make_pipeline(names, options)
 
 
-def _pipeline(aggregator: Any, options: Mapping[str, Any]) -> Pipeline:
+def _pipeline(aggregator: Aggregator, options: Mapping[str, object]) -> Pipeline:
     """Checking the options takes longer than a small rule, so pipelines of built-in names are kept."""
     chain = aggregator if isinstance(aggregator, list | tuple) else (aggregator,)
     try:
@@ -80,13 +85,13 @@ def _vector(label: str, value: ArrayLike | None, size: int) -> np.ndarray | None
 
 def aggregate(
     updates: ArrayLike,
-    name: Any = DEFAULT_AGGREGATOR,
+    name: Aggregator = DEFAULT_AGGREGATOR,
     *,
     seed: int = 0,
     previous: ArrayLike | None = None,
     server_update: ArrayLike | None = None,
     batch_size: int = 16,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> np.ndarray:
     """Aggregate the rows of an (n, d) array into a (d,) float64 array. Rows that are not finite are dropped first.
 
@@ -105,14 +110,14 @@ def aggregate(
         raise ValueError(f"batch_size={batch_size} must be at least 1")
     (n, d), pipeline = rows.shape, _pipeline(name, kwargs)
     pipeline.check(n)
-    context = Context(
-        0, rng.key(seed), _vector("previous", previous, d), batch_size, _vector("server_update", server_update, d)
-    )
+    round_ = Round(key=rng.key(seed), batch_size=batch_size, server_update=_vector("server_update", server_update, d))
+    centre = _vector("previous", previous, d)
+    states = [] if centre is None else [*({} for _ in pipeline.pre), {"centre": centre}]
     if rows.size < threads.VALUES_PER_THREAD:
-        result = pipeline(rows, context)
+        result = pipeline(rows, round_, states)
     else:
         with threads.allowed(threads.n_cores()):
-            result = pipeline(rows, context)
+            result = pipeline(rows, round_, states)
     if result.sound is not None and not result.sound.any():
         raise ValueError("Every update is NaN, infinite or too large to square: there is nothing to aggregate")
     return result.update

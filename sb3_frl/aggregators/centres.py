@@ -32,9 +32,9 @@ class CenteredClipping(Rule):
     n_iterations: PositiveInt = 3
 
     def __call__(self, rows: np.ndarray, context: Context) -> Outcome:
-        centre = np.zeros(rows.shape[1]) + (0.0 if context.state is None else context.state)
+        centre = np.zeros(rows.shape[1]) + context.state.get("centre", 0.0)
         for _ in range(self.n_iterations):
             distances = geometry.distances_to(rows, centre)
             weights = clipping_factors(distances, self.tau or geometry.middle(distances)) / len(rows)
             centre = geometry.weighted_sum(weights, rows) + (1 - weights.sum()) * centre
-        return Outcome(centre, state=centre)
+        return Outcome(centre, state={"centre": centre})

@@ -14,8 +14,6 @@ class FlTrust(Rule):
     needs_server_update = True
 
     def __call__(self, rows: np.ndarray, context: Context) -> Outcome:
-        if context.server_update is None:
-            raise ValueError("fltrust needs the server's own update: pass server_update=")
         direction, norms = geometry.unit(context.server_update), geometry.norms(rows)
         norms[norms == 0] = np.inf
         trust = np.maximum([geometry.dot(row, direction) for row in rows] / norms, 0)

@@ -1,5 +1,6 @@
 """Screening, then pre-aggregators, then a rule."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,21 +9,24 @@ import numpy as np
 from pydantic import NonNegativeFloat
 
 from sb3_frl import geometry
-from sb3_frl.aggregators.base import Context, PreAggregator, Rule
+from sb3_frl.aggregators.base import Context, FunctionRule, Outcome, PreAggregator, Round, Rule, State
 from sb3_frl.aggregators.coordinatewise import FedAvg
 from sb3_frl.registry import options
 
 #: The largest norm whose squared distances can still be summed in float64.
 MAX_NORM = 1e150
 
+Stage = Rule | PreAggregator
+
 
 class Aggregate(NamedTuple):
     update: np.ndarray
     #: Which rows passed screening, or None if all did.
     sound: np.ndarray | None
-    #: Which rows the rule kept, or None if it keeps or drops no whole rows.
-    kept: np.ndarray | None
-    state: np.ndarray | None
+    #: How much each row counted, or None if the rule does not say.
+    weights: np.ndarray | None
+    #: Each stage's next state.
+    states: Sequence[State]
 
 
 @options
@@ -44,10 +48,36 @@ def screen(norms: np.ndarray) -> np.ndarray | None:
     return None if sound.all() else sound
 
 
+def _is_built_in(stage: Stage) -> bool:
+    return type(stage).__module__.startswith(f"{__package__}.") and not isinstance(stage, FunctionRule)
+
+
+def _call_guarded(stage: Stage, rows: np.ndarray, context: Context) -> Outcome:
+    """Call a user's stage on copies of its input, and check its output."""
+    name, (n, d) = "The aggregator" if isinstance(stage, FunctionRule) else type(stage).__name__, rows.shape
+    context.state = {key: value.copy() for key, value in context.state.items()}
+    result = stage(rows.copy(), context)
+    update, weights, state = result if isinstance(result, Outcome) else Outcome(result)
+    update, wanted = (
+        np.array(update, np.float64, order="C"),
+        (d,) if isinstance(stage, Rule) else (stage.rows_out(n), d),
+    )
+    if update.shape != wanted:
+        advice = "one row" if isinstance(stage, Rule) else "rows (define rows_out if their number changes)"
+        raise ValueError(f"{name} must return {advice} of shape {wanted}, not shape {update.shape}")
+    if weights is not None and (weights := np.array(weights, np.float64)).shape != (n,):
+        raise ValueError(f"{name} must return one weight for each of its {n} rows, not shape {weights.shape}")
+    state = context.state if state is None else state
+    arrays = {key: np.array(value) for key, value in state.items()} if isinstance(state, dict) else None
+    if arrays is None or not all(isinstance(k, str) and array.dtype.kind in "biuf" for k, array in arrays.items()):
+        raise ValueError(f"{name}'s state must be a dict from names to arrays of numbers, so that it can be saved")
+    return Outcome(update, weights, arrays)
+
+
 class Pipeline:
     """What a server runs on one group's updates."""
 
-    def __init__(self, stages: Sequence[Rule | PreAggregator], allowance: Allowance) -> None:
+    def __init__(self, stages: Sequence[Stage], allowance: Allowance) -> None:
         self.pre = [stage for stage in stages[:-1] if isinstance(stage, PreAggregator)]
         if not stages or not isinstance(stages[-1], Rule) or len(self.pre) != len(stages) - 1:
             raise ValueError(
@@ -55,8 +85,10 @@ class Pipeline:
                 'such as ["nnm", "median"]'
             )
         self.rule = stages[-1]
+        self._stages = [(stage, _is_built_in(stage)) for stage in stages]
         self._allowance = allowance.max_byzantine
         self._keeps_identity = all(stage.keeps_identity for stage in self.pre)
+        self._plain_mean = type(self.rule) is FedAvg and not self.pre
 
     def tolerates(self, n: int) -> int:
         for stage in self.pre:
@@ -70,36 +102,52 @@ class Pipeline:
             return most
         return min(most, math.ceil(wanted * n - 1e-9) if wanted < 1 else int(wanted))
 
-    def bears(self, n: int) -> bool:
-        """Whether n rows are enough for the number of attackers that the user named."""
-        return self._allowance is None or self._allowance < 1 or self._allowance <= self.tolerates(n)
+    def is_safe_with(self, n_rows: int, n_agents: int) -> bool:
+        """Whether this many rows are enough, if all the attackers that are allowed for in the group are among them."""
+        return self._plain_mean or self.max_byzantine(n_rows) >= self.max_byzantine(n_agents)
 
     def check(self, n: int) -> None:
-        if not self.bears(n):
+        """Refuse a number of attackers that n rows are too few for."""
+        if self._allowance is not None and self._allowance >= 1 and self._allowance > self.tolerates(n):
             raise ValueError(
                 f"max_byzantine={self._allowance:g} is more than this aggregator tolerates among {n} updates: "
                 f"lower it to {self.tolerates(n)} or less (it counts per group), or use more agents"
             )
 
-    def __call__(self, rows: np.ndarray, context: Context) -> Aggregate:
-        """Aggregate the rows. If none is sound, the update is zero."""
-        if rows.dtype == np.float32 and isinstance(self.rule, FedAvg) and not self.pre:
+    def __call__(self, rows: np.ndarray, round_: Round, states: Sequence[State] = (), probe: bool = False) -> Aggregate:
+        """Aggregate the rows. If none is sound, the update is zero.
+
+        :param states: Each stage's state; none at first.
+        :param probe: Work on copies of a user's stages, in case they change their own attributes.
+        """
+        states = list(states) if len(states) == len(self._stages) else [{} for _ in self._stages]
+        if rows.dtype == np.float32 and self._plain_mean:
             # No float32 is too large, so a finite mean shows without a second pass that every row is sound.
             update = geometry.mean(rows)
             if math.isfinite(geometry.norm(update)):
-                return Aggregate(update, None, None, None)
-        norms = geometry.norms(rows)
+                return Aggregate(update, None, None, states)
+        norms: np.ndarray | None = geometry.norms(rows)
+        places: np.ndarray | None = np.arange(len(rows))
+        assert norms is not None
         if (sound := screen(norms)) is not None:
-            rows, norms = rows[sound], norms[sound]
+            rows, norms, places = rows[sound], norms[sound], np.flatnonzero(sound)
             if not len(rows):
-                return Aggregate(np.zeros(rows.shape[1]), sound, sound, context.state)
-        context = Context(self.max_byzantine(len(rows)), *context[1:])
-        for index, stage in enumerate(self.pre):
-            rows = stage(rows, geometry.norms(rows) if index else norms, context)
-        update, kept, state = self.rule(rows, context)
+                return Aggregate(np.zeros(rows.shape[1]), sound, np.zeros(len(sound)), states)
+        c, weights = self.max_byzantine(len(rows)), None
+        for index, (stage, built_in) in enumerate(self._stages):
+            context, n = Context(c, states[index], round_, rows, places, norms), len(rows)
+            if built_in:
+                result = stage(rows, context)
+            else:
+                own = copy.deepcopy(stage) if probe and not isinstance(stage, FunctionRule) else stage
+                result = _call_guarded(own, rows, context)
+            rows, weights, state = result if isinstance(result, Outcome) else (result, None, None)
+            norms, places = None, places if len(rows) == n else None
+            if state is not None:
+                states[index] = dict(state)
         if not self._keeps_identity:
-            kept = None
-        elif kept is not None and sound is not None:
-            among_sound, kept = kept, sound.copy()
-            kept[sound] = among_sound
-        return Aggregate(update, sound, kept, state)
+            weights = None
+        elif weights is not None and sound is not None:
+            among_sound, weights = weights, np.zeros(len(sound))
+            weights[sound] = among_sound
+        return Aggregate(rows, sound, weights, states)

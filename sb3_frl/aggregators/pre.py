@@ -29,7 +29,7 @@ def _neighbour_weights(squared: Any, ordered: Any, count: int) -> None:
 class Nnm(PreAggregator):
     """Each row becomes the mean of its n - c nearest, itself included (Allouah et al., 2023)."""
 
-    def __call__(self, rows: np.ndarray, norms: np.ndarray, context: Context) -> np.ndarray:
+    def __call__(self, rows: np.ndarray, context: Context) -> np.ndarray:
         count = len(rows) - context.max_byzantine
         squared = geometry.squared_distances(rows)
         _neighbour_weights(squared, np.sort(squared, axis=1), count)
@@ -42,8 +42,8 @@ class Arc(PreAggregator):
 
     keeps_identity = True
 
-    def __call__(self, rows: np.ndarray, norms: np.ndarray, context: Context) -> np.ndarray:
-        n, c = len(rows), context.max_byzantine
+    def __call__(self, rows: np.ndarray, context: Context) -> np.ndarray:
+        n, c, norms = len(rows), context.max_byzantine, context.norms
         radius = np.sort(norms)[n - 1 - 2 * c * (n - c) // n]
         return geometry.scaled(rows, clipping_factors(norms, radius))
 
@@ -57,7 +57,7 @@ class Bucketing(PreAggregator):
     def rows_out(self, n: int) -> int:
         return -(-n // self.bucket_size)
 
-    def __call__(self, rows: np.ndarray, norms: np.ndarray, context: Context) -> np.ndarray:
+    def __call__(self, rows: np.ndarray, context: Context) -> np.ndarray:
         # Shuffled from the order of their norms, so that the key decides the buckets and positions do not.
-        order = rng.generator(context.key, "buckets").permutation(np.argsort(norms))
+        order = rng.generator(context.key, "buckets").permutation(np.argsort(context.norms))
         return geometry.bucket_means(rows, order, self.bucket_size)

@@ -1,1 +1,1 @@
-"""FedPG, Federated, and the SB3 shell that they share."""
+"""FedPG and Federated: SB3's face on a federation."""

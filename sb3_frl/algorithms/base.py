@@ -1,163 +1,142 @@
-"""Setting up what FedPG and Federated share: the settings, the sites, the groups and their policies."""
+"""SB3's face on a federation. A model owns a method, a server and its envs' sites, and leaves the round to them."""
 
+import copy
 import functools
+import inspect
+import os
 import secrets
+import time
 import weakref
 from abc import abstractmethod
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self, TypeVar, cast
 
-import gymnasium as gym
+import numpy as np
+import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.utils import check_for_correct_spaces
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_frl import limits, rng
-from sb3_frl.agents.cluster import call_at_site, connect
-from sb3_frl.agents.crews import why_local
-from sb3_frl.agents.momentum import Beta, Momentum
-from sb3_frl.agents.team import Crew, Team
-from sb3_frl.aggregators import make_pipeline
-from sb3_frl.algorithms.budget import Budget
+from sb3_frl import registry
+from sb3_frl.algorithms import callbacks, configs, entries, interrupts, saving
+from sb3_frl.algorithms.assembly import make_server
+from sb3_frl.algorithms.environment import (
+    NO_ENV,
+    SERVER_ENV_NOT_SAVED,
+    Environment,
+    LazyServerAgent,
+    fixed_statistics,
+    policy_spaces,
+    sources_for,
+)
+from sb3_frl.algorithms.evaluation import evaluate_sites
+from sb3_frl.algorithms.logs import RunLog, warn_of_trouble
 from sb3_frl.algorithms.recipes import EnvRecipe
-from sb3_frl.algorithms.settings import Settings, make_settings
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
-from sb3_frl.federation.adversary import Adversary
-from sb3_frl.federation.groups import deal, place
-from sb3_frl.federation.inbox import Inbox
-from sb3_frl.federation.messages import Fault
-from sb3_frl.federation.round import Federation, RoundReport
-from sb3_frl.federation.steps import Learner, Plain
-from sb3_frl.policies.isolation import seeded
+from sb3_frl.federation.budget import Budget
+from sb3_frl.federation.messages import Broadcast, Fault, Reply
+from sb3_frl.federation.report import RoundReport
+from sb3_frl.kernels import threads
+from sb3_frl.methods.base import Job, Method
+from sb3_frl.policies.isolation import one_thread
 from sb3_frl.policies.spaces import check_actions, check_observations
-from sb3_frl.registry import unknown
-from sb3_frl.rollouts.sites import Site, SpacesOnly, make_sites, require_same_spaces
+from sb3_frl.settings import Mark, Settings, make_settings, marked
+from sb3_frl.sites.momentum import Momentum
+from sb3_frl.sources import count_sites, normalizers
+from sb3_frl.sources.base import EnvLike, EnvSource, SpacesOnly
+from sb3_frl.storage import archive
+from sb3_frl.storage.literals import interpret
 
-#: In a loaded model's settings: the server had an env of its own, and envs are not saved.
-SERVER_ENV_NOT_SAVED = "<not saved>"
-#: Settings that may be assigned to on a model.
-_ASSIGNABLE = ("learning_rate", "n_rounds", "tensorboard_log", "verbose", "seed", "device", "policy_kwargs")
-
-
-def _close_all(parts: list[Any]) -> None:
-    while parts:
-        parts.pop().close()
+Init = TypeVar("Init", bound=Callable[..., None])
 
 
-class FederationCore(BaseAlgorithm):
+def constructor(signature: Init) -> Init:
+    """Make an ``__init__`` of a signature. Its arguments after `policy` and `env` are the class's settings."""
+    parameters = inspect.signature(signature)
+
+    @functools.wraps(signature)
+    def init(self: "FederatedAlgorithm", *args: object, **kwargs: object) -> None:
+        registry.check_keys("argument", kwargs, parameters.parameters)
+        bound = parameters.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        FederatedAlgorithm.__init__(**bound.arguments)
+
+    return cast(Init, init)
+
+
+class FederatedAlgorithm(BaseAlgorithm):
+    #: The class's name in saved files.
+    kind: ClassVar[str]
     settings_class: ClassVar[type[Settings]]
-    #: VecEnv wrappers that the subclass honours without stepping them.
-    _look_through: ClassVar[tuple[type, ...]] = ()
+    method_class: ClassVar[Callable[..., Method]]
 
-    def __init__(self, policy: Any, env: Any, arguments: Mapping[str, Any]) -> None:
-        if isinstance(env, list | tuple):
-            if not env or arguments["n_agents"] not in (None, len(env)):
-                raise ValueError(
-                    f"The list of {len(env)} envs sets n_agents: give one env for each agent, or one for all"
-                )
-            arguments = {**arguments, "n_agents": len(env)}
-        self.settings: Any = make_settings(self.settings_class, arguments)
-        settings = self.settings
-        self._policy_argument = policy
-        self._entropy = self._first_entropy = secrets.randbits(63) if settings.seed is None else settings.seed
-        self.groups = deal(settings.agent_count, settings.n_groups)
-        self._federation = Federation(
-            self._entropy,
-            self.groups,
-            [],
-            make_pipeline(settings.aggregator, settings.aggregator_kwargs),
-            Adversary(settings.attack, settings.attack_kwargs, []),
-            Plain(),
-            participation=settings.participation,
-        )
-        self._configure()
-        self._federation.pipeline.check(min(map(self._federation.n_invited, range(settings.n_groups))))
-        self._place_attackers()
+    def __init__(self, policy: object, env: EnvLike, **arguments: Any) -> None:
+        n_sites, statistics = count_sites(env), fixed_statistics(env)
+        if isinstance(env, list | tuple) and arguments["n_agents"] not in (None, n_sites):
+            raise ValueError(f"The list of {n_sites} envs sets n_agents: give one env for each agent, or one for all")
+        if arguments["n_agents"] is None:
+            arguments["n_agents"] = n_sites
+        if normalizers.observation_normalizer(env):
+            arguments["normalize_observations"] = statistics is None
+        settings = make_settings(self.settings_class, arguments)
+        sources = [] if isinstance(env, SpacesOnly) else sources_for(env, settings, None)
+        first = env if isinstance(env, SpacesOnly) else sources[0].info
+        check_observations(first.observation_space, policy)
+        check_actions(first.action_space)
+        method = type(self).method_class(settings, policy, *policy_spaces(env, sources))
+        server, self.learners = make_server(method, secrets.randbits(63) if settings.seed is None else settings.seed)
 
-        #: The last faults: ``(round, Fault)``.
-        self.faults: deque[tuple[int, Fault]] = deque(maxlen=1000)
-        #: Totals of rejected replies, ``missing`` replies, ``screened`` rows and ``skipped_steps``.
-        self.counts: Counter[str] = Counter()
-        self.env_recipe: EnvRecipe | None = None
-        self._group_steps = [0] * settings.n_groups
-        self._scheduled_rounds, self._budget = 0, Budget(None, None)
-        self._learning_began = [False] * settings.n_groups
-        self._inbox: Inbox | None = None
-        self._report: RoundReport | None = None
-        self._sites: list[Site] = []
-        self._crew: Crew | None = None
-        self._server: Any = None
-        self._own_site: Site | None = None
-        self._own_team: Team | None = None
-        self._open: list[Any] = []
-        weakref.finalize(self, _close_all, self._open).atexit = False
-
-        sites = [] if isinstance(env, SpacesOnly) else self._make_sites(env)
-        policy_class, sb3_env = self._policy_class(policy), self._sb3_env(env, sites)
-        check_observations(sb3_env.observation_space, policy)
-        check_actions(sb3_env.action_space)
+        self._environment: Environment | None = None
         super().__init__(
-            policy_class,
-            sb3_env,
-            settings.learning_rate,
+            method.policy_class,
+            None,
+            settings.learning_rate,  # type: ignore[arg-type]
             settings.policy_kwargs,
             settings.stats_window_size,
-            settings.tensorboard_log,
+            settings.tensorboard_log,  # type: ignore[arg-type]
             settings.verbose,
-            settings.device,
-            support_multi_env=True,
+            method.device,
             seed=settings.seed,
         )
-        self._setup_model()
-        if sites:
-            self._connect(env, sites)
-        else:
-            self.env = None
+        self.observation_space, self.action_space, self.n_envs = method.observation_space, method.action_space, 1
+        self.policy = EnsembleVotingPolicy(self.policies, settings.vote) if settings.n_groups > 1 else self.policies[0]
+        self.server, self.agent_momentum, self.run_log = server, Momentum(method.momentum), RunLog(type(self).__name__)
+        self.policy_argument, self._structure = policy, self._policy_structure()
+        #: The statistics of the ``VecNormalize`` whose output the policy takes, if it takes no raw observations.
+        self.fixed_statistics = statistics
+        #: How to build the env again, if it came from an id or a config.
+        self.env_recipe: EnvRecipe | None = None
+        #: What ``learn()`` takes for `total_timesteps` if it gets none: a config's ``n_timesteps``.
+        self.default_timesteps: int | None = None
+        self.last_report: RoundReport | None = None
+        self.method = method
+        if sources:
+            self._connect(env, sources)
 
-    # What a subclass decides.
+    def _setup_model(self) -> None:
+        """SB3's second step of construction. There is none here."""
 
-    def _configure(self) -> None:
-        """Check the subclass's own settings, and complete the federation."""
+    # Settings and state, as attributes.
 
-    @abstractmethod
-    def _policy_aliases(self) -> Mapping[str, type[BasePolicy]]: ...
+    @property
+    def settings(self) -> Settings:
+        return self.method.settings
 
-    @abstractmethod
-    def _make_group(self) -> tuple[BasePolicy, Learner]: ...
+    @property
+    def policies(self) -> list[Any]:
+        """One for each group."""
+        return [learner.policy for learner in self.learners]
 
-    @abstractmethod
-    def _momentum_factor(self) -> Beta: ...
+    @property
+    def groups(self) -> list[list[int]]:
+        return [group.agents.tolist() for group in self.server.groups]
 
-    @abstractmethod
-    def _check_sites(self, sites: Sequence[Site]) -> str:
-        """Refuse sites that cannot be used, and return the engine's name."""
-
-    @abstractmethod
-    def _make_team(self, sites: Sequence[Site], seed: int) -> Team: ...
-
-    @abstractmethod
-    def _make_server(self, sites: Sequence[Site]) -> Any: ...
-
-    def _use_normalizer(self, normalizer: VecNormalize | None) -> None:
-        """Take note of the ``VecNormalize`` around the envs, if the subclass honours it itself."""
-
-    def _expected_steps(self) -> int:
-        """An agent's steps in one round, if they are known beforehand."""
-        return 0
-
-    # Settings as attributes.
-
-    def __getattr__(self, name: str) -> Any:
-        if "settings" in vars(self) and name in vars(self.settings):
-            return getattr(self.settings, name)
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.settings_class.__dataclass_fields__ and name not in _ASSIGNABLE:
-            raise AttributeError(f"{name} is fixed at construction: save the model and pass {name}= to load")
-        super().__setattr__(name, value)
+    @property
+    def byzantine(self) -> list[int]:
+        return sorted(self.server.adversary.byzantine)
 
     @property
     def n_agents(self) -> int:
@@ -169,125 +148,424 @@ class FederationCore(BaseAlgorithm):
 
     @property
     def num_rounds(self) -> int:
-        """Rounds trained in all. Random draws are keyed by it, so it never starts again from 0."""
-        return self._federation.round
+        """Rounds trained in all. It never starts again from 0."""
+        return self.server.round
 
-    # Setting up.
+    @property
+    def faults(self) -> deque[tuple[int, Fault]]:
+        return self.server.faults
 
-    def _policy_class(self, policy: Any) -> type[BasePolicy]:
-        if isinstance(policy, type) and issubclass(policy, BasePolicy):
-            return policy
-        if not isinstance(policy, str) or policy not in self._policy_aliases():
-            raise unknown("policy", policy, self._policy_aliases())
-        return self._policy_aliases()[policy]
+    @property
+    def counts(self) -> Counter[str]:
+        return self.server.counts
 
-    def _place_attackers(self) -> None:
-        count = self.settings.attacker_count
-        self.byzantine = place(self.settings.placement, count, self.groups, self._first_entropy) if count else []
-        self._federation.adversary.byzantine = frozenset(self.byzantine)
+    @property
+    def engine_name(self) -> str:
+        return self.environment.sites.program.engine_name
 
-    def _setup_model(self) -> None:
-        self.policies: list[BasePolicy] = []
-        learners = []
-        for group in range(len(self.groups)):
-            with seeded(rng.seed(self._entropy, "initialisation", group)):
-                policy, learner = self._make_group()
-            size = len(learner.parameters())
-            limits.UPDATE_VALUES.check(self.n_agents * size)
-            self.policies.append(policy)
-            learners.append(learner)
-        self._federation.learners = learners
-        self.policy = EnsembleVotingPolicy(self.policies, self.settings.vote) if len(learners) > 1 else self.policies[0]
-        self._momentum = Momentum(self._momentum_factor(), self.n_agents)
+    @abstractmethod
+    def _rate(self, progress_remaining: float) -> float: ...
 
-    def _make_sites(self, env: Any) -> list[Site]:
-        if isinstance(env, list | tuple) and len(env) != self.n_agents:
-            raise ValueError(
-                f"This model has {self.n_agents} agents, but the list has {len(env)} envs: give one for each"
-            )
-        cluster, resources = self.settings.cluster, self.settings.resources
-        remote = functools.partial(call_at_site, cluster, resources) if cluster and connect(cluster) else None
-        return make_sites(env, self.n_agents, look_through=self._look_through, call_at_site=remote)
+    def __getattr__(self, name: str) -> Any:
+        if "method" in vars(self):
+            if name == "lr_schedule":
+                return self._rate
+            if name in vars(self.settings):
+                return getattr(self.settings, name)
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
-    @staticmethod
-    def _sb3_env(env: Any, sites: Sequence[Site]) -> gym.Env | VecEnv:
-        """What ``get_env()`` wraps: the user's VecEnv, or the first site's env."""
-        if isinstance(env, VecEnv | SpacesOnly):
-            return env
-        return sites[0].env or SpacesOnly(*sites[0].facts[:2])
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A change takes effect, or is refused."""
+        name = "learning_rate" if name == "lr_schedule" else name
+        if "method" not in vars(self):
+            super().__setattr__(name, value)
+        elif name in marked(Mark.ASSIGNABLE) and name in vars(self.settings):
+            self._assign(name, value)
+        elif name in vars(self.settings) or (name[0] != "_" and name in self.inner_arguments(vars(self.settings))):
+            raise AttributeError(f"{name} is fixed at construction: save the model and pass {name}= to load")
+        elif name == "policy":
+            raise AttributeError("The policy cannot be replaced: copy its weights with set_parameters")
+        else:
+            super().__setattr__(name, value)
 
-    def _connect(self, env: Any, sites: list[Site]) -> None:
-        """Check that the sites suit this model, and only then take them on."""
-        normalizer = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
-        if len(self.groups) > 1 and normalizer is not None and normalizer.training:
-            raise ValueError(
-                "VecNormalize would couple the groups: one group's attackers could move the statistics that all "
-                "use, which voids the certificate. Freeze it (training=False), or use n_groups=1"
-            )
-        server_site = self._server_site(env, sites) if self._federation.needs_server_env else None
-        self._adopt(sites)
-        self._own_site = server_site
-        self._use_normalizer(normalizer)
-        self._momentum.fit(len(self._federation.learners[0].parameters()))
-        plain_id = isinstance(env, str) and ":" not in env
-        self.env_recipe = EnvRecipe(env_id=env.strip()) if plain_id else None
-
-    def _adopt(self, sites: list[Site]) -> None:
-        if reason := why_local(sites):
-            for name in ("cluster", "deadline"):
-                if getattr(self.settings, name) is not None:
-                    raise ValueError(f"{name}= needs agents in other processes, but {reason}. Pass a factory instead")
-        self.engine_name = self._check_sites(sites)
-        self.close()
-        self._sites = sites
-        if reason and self.verbose and self.engine_name != "compiled":
-            print(f"Using one core: {reason}")
-
-    def _server_site(self, env: Any, sites: Sequence[Site]) -> Site:
-        server_env = self.settings.server_env
-        differ = len(set(sites)) > 1 and not isinstance(env, VecEnv)
-        if server_env is None and not differ and sites[0].env is not None:
-            return sites[0]
-        if server_env is None or (isinstance(server_env, str) and server_env == SERVER_ENV_NOT_SAVED):
-            raise ValueError(
-                "This aggregator or server step plays episodes on the server, which cannot borrow an agent's env "
-                "here: pass server_env= with an env that you trust"
-            )
-        (site,) = make_sites(server_env, 1)
-        require_same_spaces(site, sites[0], "server_env")
-        return site
-
-    def set_env(self, env: Any, force_reset: bool = True) -> None:
-        """Train on other envs from now on. `env` takes all the forms that the constructor takes."""
-        sites = self._make_sites(env)
-        wrapped = self._wrap_env(self._sb3_env(env, sites), self.verbose)
-        check_for_correct_spaces(wrapped, self.observation_space, self.action_space)
-        self._connect(env, sites)
-        self.env, self.n_envs, self._vec_normalize_env = wrapped, wrapped.num_envs, unwrap_vec_normalize(wrapped)
+    def _assign(self, name: str, value: object) -> None:
+        values = self.changed_settings(vars(self.settings), {name: value})
+        self.method.settings = settings = make_settings(self.settings_class, values)
+        if name in vars(self):  # SB3 reads its own copy
+            super().__setattr__(name, getattr(settings, name))
+        if name == "seed":
+            self.server.seed = secrets.randbits(63) if settings.seed is None else settings.seed
+            self.server.discard_round()
+        if self._environment is not None and name in self.method.read_by_sites:
+            self._environment.update(self.server.seed)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Key all further rounds by `seed`. No global generator is touched."""
         if seed is not None:
-            self.seed = self._entropy = self._federation.seed = seed
-            self.close()
+            self.seed = seed
 
-    def _follow_env_changes(self) -> None:
-        """Copies of an env would miss a change that the user or a callback made to it."""
-        fresh = {site: site.refreshed() for site in set(self._sites)}
-        if any(new is not old for old, new in fresh.items()):
-            self._adopt([fresh[site] for site in self._sites])
-            if self._own_site is not None:
-                self._own_site = fresh.get(self._own_site, self._own_site)
+    @classmethod
+    def inner_arguments(cls, settings: Mapping[str, Any]) -> set[str]:
+        """The names that are no settings of the federation, but of the algorithm that its sites run."""
+        return set()
+
+    @classmethod
+    def changed_settings(cls, settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        """A part's options merge with its old ones, unless the part itself changes or they are empty."""
+        result = dict(settings)
+        for name, value in changes.items():
+            part = name.removesuffix("_kwargs")
+            if part != name and value and changes.get(part, settings.get(part)) == settings.get(part):
+                value = configs.merged(settings, [(name, value)])[name]
+            result[name] = value
+        if "attack" in changes and interpret("attack", changes["attack"]) is None:
+            unused = {"n_byzantine": None, "placement": "random", "attack_kwargs": None}
+            result |= {name: default for name, default in unused.items() if name not in changes}
+        return result
+
+    # Envs.
+
+    @property
+    def environment(self) -> Environment:
+        """A loaded model builds its env when it first needs it."""
+        if self._environment is None and (recipe := self.env_recipe) is not None:
+            self.set_env(recipe.make(self.gamma))
+            self.env_recipe = recipe
+        if self._environment is None:
+            raise ValueError(NO_ENV)
+        return self._environment
+
+    @property
+    def env(self) -> VecEnv | None:
+        """Built when it is first asked for: the agents play in envs of their own."""
+        return None if self._environment is None else self._environment.venv
+
+    @env.setter
+    def env(self, env: EnvLike | None) -> None:
+        if env is None:
+            del self.env
+        else:
+            self.set_env(env)
+
+    @env.deleter
+    def env(self) -> None:
+        self.close()
+        self._environment = None
+
+    def _connect(self, env: EnvLike, sources: list[EnvSource]) -> None:
+        """Check that the envs suit this model, and only then take them on."""
+        statistics = fixed_statistics(env) or self.fixed_statistics
+        environment = Environment(
+            env,
+            sources,
+            method=self.method,
+            groups=self.groups,
+            seed=self.server.seed,
+            momentum=self.agent_momentum,
+            statistics=statistics,
+        )
+        if self.server.needs_env:
+            environment.server_agent()
+        if normalizer := normalizers.observation_normalizer(env):
+            self.copy_statistics_to(normalizer)
+        self.close()
+        weakref.finalize(environment, environment.sites.close).atexit = False
+        self._environment, self.n_envs, self.fixed_statistics = environment, environment.n_envs, statistics
+        self._vec_normalize_env = environment.normalizer
+        self.env_recipe = EnvRecipe(env_id=env.strip()) if isinstance(env, str) and ":" not in env else None
+
+    def set_env(self, env: EnvLike, force_reset: bool = True) -> None:
+        """Train on other envs from now on. `env` takes all the forms that the constructor takes."""
+        normalizer = normalizers.observation_normalizer(env)
+        if normalizer and self.fixed_statistics and not normalizers.has_statistics(normalizer):
+            self.fixed_statistics.copy_to(normalizer)
+        elif normalizer and not self.fixed_statistics and (fixed_statistics(env) or not self.normalizes):
+            raise ValueError("This model was trained on raw observations: pass the env without its VecNormalize")
+        elif isinstance(env, VecEnv) and self.fixed_statistics and not normalizer:
+            raise ValueError("This model was trained under a VecNormalize: wrap the VecEnv in a new one")
+        sources = sources_for(env, self.settings, self.fixed_statistics)
+        check_for_correct_spaces(SpacesOnly(*policy_spaces(env, sources)), self.observation_space, self.action_space)
+        self._connect(env, sources)
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether the policy normalises observations itself."""
+        return bool(len(self.learners[0].scaling()[0]))
+
+    def copy_statistics_to(self, normalizer: VecNormalize) -> None:
+        """Make a ``VecNormalize`` that has no statistics give the observations that the policy takes."""
+        if not normalizer.norm_obs or normalizers.has_statistics(normalizer):
+            return
+        if self.fixed_statistics:
+            self.fixed_statistics.copy_to(normalizer)
+        else:
+            normalizers.switch_off(normalizer)
+
+    def evaluate_sites(self, n_episodes: int = 10, seed: int = 0) -> np.ndarray:
+        """Each agent's mean test return in its own env, played at its site. NaN for a site whose env fails."""
+        self.environment.follow_changes()
+        return evaluate_sites(
+            self.policy, self.environment.sites.sources, n_episodes, seed, getattr(self, "horizon", None)
+        )
 
     def close(self) -> None:
         """Stop the workers and close the copies of the envs. Training starts them again."""
-        _close_all(self._open)
-        self._crew = self._server = self._own_team = None
+        if self._environment is not None:
+            self._environment.close()
 
-    def _opened(self, part: Any) -> Any:
-        self._open.append(part)
-        return part
+    # Training.
 
-    def _require_env(self) -> None:
-        if not self._sites:
-            raise ValueError("This model has no env: pass env= to load, or call set_env")
+    def learn(
+        self,
+        total_timesteps: int | None = None,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = False,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train for `n_rounds` rounds or until the round that reaches `total_timesteps`, whichever comes first.
+
+        With neither, train for 100 rounds. Unlike SB3's algorithms, a further call carries on by default: steps,
+        schedules and the TensorBoard run continue.
+
+        :param total_timesteps: Env steps of all agents and the server in this call. Each group gets its share.
+        :param log_interval: Rounds between logs; None for no logs.
+        :param reset_num_timesteps: Count steps from 0 again, restart the schedules and open a new TensorBoard run.
+        """
+        if total_timesteps is not None and not 0 <= total_timesteps < np.inf:
+            raise ValueError(f"total_timesteps={total_timesteps} must be finite, and at least 0")
+        self.environment.follow_changes()
+        if reset_num_timesteps:
+            self.num_timesteps = self._episode_num = 0
+            self.ep_info_buffer = None
+            for group in self.server.groups:
+                group.budget = Budget()
+        self._plan(total_timesteps, from_start=False)
+        self._open_logs(tb_log_name, reset_num_timesteps)
+        return self._train(callback, log_interval, progress_bar)
+
+    def resume(
+        self,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 1,
+        progress_bar: bool = False,
+        new_budget: bool = False,
+    ) -> Self:
+        """Finish the last ``learn()`` call, after an interruption or from a checkpoint, with its own schedules.
+
+        :param new_budget: Go on until the run as a whole has `n_rounds` rounds, or the config's ``n_timesteps``.
+        """
+        self.environment.follow_changes()
+        if new_budget or not self.server.groups[0].budget.is_planned:
+            self._plan(None, from_start=True)
+        self._open_logs()
+        return self._train(callback, log_interval, progress_bar)
+
+    def _plan(self, total_timesteps: int | None, *, from_start: bool) -> None:
+        steps = self.default_timesteps if total_timesteps is None else int(total_timesteps)
+        for group in self.server.groups:
+            group.budget.plan(self.settings.n_rounds, steps, from_start=from_start)
+
+    def _open_logs(self, name: str | None = None, new: bool = False) -> None:
+        self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
+        if self.ep_info_buffer is None:
+            self.ep_info_buffer = deque(maxlen=self._stats_window_size)
+            self.ep_success_buffer = deque(maxlen=self._stats_window_size)
+        if not self._custom_logger:
+            self._logger = self.run_log.open(self.settings.tensorboard_log, self.verbose, name, new)
+
+    def _policy_structure(self) -> tuple[list[bool], list[int]]:
+        modules = list(self.policy.modules())
+        hooks = [key for module in modules for key in (*module._forward_hooks, *module._forward_pre_hooks)]
+        return [parameter.requires_grad for parameter in self.policy.parameters()], hooks
+
+    def _follow_policy_changes(self) -> None:
+        structure = self._policy_structure()
+        if structure[0] != self._structure[0]:
+            raise ValueError("Which parameters learn is fixed at construction: freeze them in the policy's __init__")
+        if structure != self._structure:
+            self.environment.update(self.server.seed)
+            self._structure = structure
+
+    def _train(self, given: MaybeCallback, log_interval: int | None, bar: bool) -> Self:
+        server, environment, budget = self.server, self.environment, self.server.groups[0].budget
+        self._follow_policy_changes()
+        server.discard_round()
+        callback: BaseCallback = self._init_callback(given)
+        if bar:
+            rounds = budget.rounds and callbacks.RoundBar(budget.rounds - budget.rounds_done)
+            callback = self._init_callback(CallbackList([callback, rounds or ProgressBarCallback()]))
+        self._total_timesteps = self.num_timesteps + round(budget.steps - budget.steps_done if budget.steps else 0)
+        callback.on_training_start(
+            {"self": self, "total_timesteps": self._total_timesteps, "tb_log_name": self.run_log.name}, globals()
+        )
+        try:
+            with one_thread():
+                going = True
+                while going and not server.is_done:
+                    callback.on_rollout_start()
+                    if given is not None:
+                        environment = self.environment
+                        environment.follow_changes()
+                    previous_steps = self.num_timesteps
+                    report = self._run_round(environment)
+                    self._log_round(report, log_interval)
+                    if given is not None or bar:
+                        going = callbacks.after_round(callback, self, report, previous_steps)
+        finally:
+            server.discard_round()
+            callback.on_training_end()
+        return self
+
+    def _run_round(self, environment: Environment) -> RoundReport:
+        server = self.server
+        jobs = [Job(sent, sent.agents, server.adversary.poisons(sent.round)) for sent in server.broadcast()]
+        replies = environment.sites.exchange(jobs, server.note_fault)
+        with interrupts.postponed():
+            for reply in replies:
+                server.submit(reply)
+            report = self._finish_round()
+            environment.sites.confirm(replies)
+            # Our own programs have counted these steps, so they are real even where they are not plausible.
+            self.num_timesteps += sum(int(group.claimed_steps.sum()) + group.step.n_steps for group in report.groups)
+        return report
+
+    def _finish_round(self) -> RoundReport:
+        with threads.allowed(self.settings.n_workers or threads.n_cores()):
+            report = self.server.finish_round(LazyServerAgent(lambda: self.environment.server_agent()))
+        self.last_report, self._current_progress_remaining = report, self.server.progress_remaining
+        self._n_updates += 1
+        return report
+
+    def _log_round(self, report: RoundReport, log_interval: int | None) -> None:
+        assert self.ep_info_buffer is not None
+        warn_of_trouble(report, self.server)
+        returns, lengths = report.episodes(only_typical=True)
+        stride = -(-len(returns) // self._stats_window_size) or 1  # a sample of all agents, not the last few
+        elapsed = (time.time_ns() - self.start_time) / 1e9
+        pairs = zip(returns[::stride].tolist(), lengths[::stride].tolist(), strict=True)
+        self.ep_info_buffer.extend([{"r": reward, "l": length, "t": elapsed} for reward, length in pairs])
+        if log_interval and self.num_rounds % log_interval == 0 and self.logger.output_formats:
+            self.dump_logs()
+
+    def dump_logs(self) -> None:
+        """Log the last round."""
+        elapsed = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
+        for tag, value in (self.last_report.tags(len(self.learners) > 1) if self.last_report else {}).items():
+            self.logger.record(tag, value, exclude="stdout" if tag.startswith("group_") else None)
+        self.logger.record("time/rounds", self.num_rounds)
+        self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / elapsed))
+        self.logger.record("time/time_elapsed", int(elapsed), exclude="tensorboard")
+        self.logger.record("time/total_timesteps", int(self.num_timesteps), exclude="tensorboard")
+        self.logger.dump(int(self.num_timesteps))
+
+    # The same round, driven by hand.
+
+    def _prepare_round(self) -> None:
+        """Once the budget is spent, the next round begins a new one, as a call of ``learn()`` would."""
+        if self.server.is_done:
+            self._plan(None, from_start=False)
+            self._open_logs()
+        elif self.ep_info_buffer is None:
+            self._open_logs()
+
+    def broadcast(self) -> list[Broadcast]:
+        """Open the next round, unless it is open, and return what to send to each group's agents."""
+        self._prepare_round()
+        return [copy.deepcopy(sent) for sent in self.server.broadcast()]
+
+    def reply(self, broadcast: Broadcast, agent: int) -> Reply:
+        """Do an agent's work in this process, with its momentum. A site calls this on its own copy of the model."""
+        self.environment.follow_changes()
+        return self.environment.sites.reply(broadcast, agent, self.server.adversary.poisons(broadcast.round))
+
+    def submit(self, reply: Reply) -> str:
+        """Hand in a reply. Returns "accepted", or why not: "late", "unexpected", "duplicate" or "malformed"."""
+        self._prepare_round()
+        return self.server.submit(reply)
+
+    def finish_round(self) -> dict[str, float]:
+        """Aggregate what was handed in, step, log, and return the round's log tags. `last_report` has the rest.
+
+        If too few have replied, this raises `TooFewAgentsError` and the round stays open.
+        """
+        self._prepare_round()
+        if self._environment is not None:
+            self._environment.follow_changes()
+        with one_thread(), interrupts.postponed():
+            report = self._finish_round()
+            self.num_timesteps += sum(group.n_steps for group in report.groups)
+        if not self._custom_logger:
+            self._logger = self.run_log.open(self.settings.tensorboard_log, self.verbose)
+        self._log_round(report, 1)
+        return report.tags(len(self.learners) > 1)
+
+    # Files.
+
+    @classmethod
+    def from_config(cls, name_or_path: str | os.PathLike | None, env_id: str, **overrides: Any) -> Self:
+        """Build a model from a file in RL Zoo's format, or from a shipped one by its name, such as ``"fang2025"``.
+
+        :param overrides: Replace the file's settings. The ``*_kwargs`` merge with the file's, key by key.
+        """
+        return cls.from_entry(env_id, configs.merged(configs.entry(name_or_path, env_id), overrides.items()))
+
+    @classmethod
+    def from_entry(cls, env_id: str, entry: Mapping[str, Any]) -> Self:
+        """Build a model from one env's entry of a config."""
+        arguments, recipe, steps = entries.split(env_id, entry, registry.keywords(cls.settings_class))
+        env = recipe.make(interpret("gamma", arguments.get("gamma")))
+        model = cls(arguments.pop("policy", "MlpPolicy"), env, **arguments)
+        model.env_recipe = None if ":" in env_id else recipe
+        # RL Zoo insists on n_timesteps. Beside n_rounds it is only the Zoo's upper bound.
+        model.default_timesteps = None if model.n_rounds else steps
+        return model
+
+    def saved_settings(self) -> dict[str, Any]:
+        values = {name: value for name, value in vars(self.settings).items() if name not in marked(Mark.MACHINE)}
+        values |= {"n_agents": self.n_agents, "normalize_observations": self.normalizes}
+        server_env = values["server_env"]
+        if server_env is not None and not (isinstance(server_env, str) and ":" not in server_env):
+            values["server_env"] = SERVER_ENV_NOT_SAVED
+        spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return {"policy": self.policy_argument, **spaces, **values}
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        super().set_parameters(load_path_or_dict, exact_match, device)
+        self.server.discard_round()
+
+    def save(
+        self, path: archive.File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        """Write the model to a zip, atomically. Envs are not saved; all that the next round depends on is.
+
+        :param exclude: Settings to leave out, which then have their defaults after loading.
+        :param include: Attributes of your own to save with the model.
+        """
+        saving.save(self, path, set(exclude or ()), include or ())
+
+    @classmethod
+    def load(
+        cls,
+        path: archive.File,
+        env: EnvLike | None = None,
+        device: th.device | str = "auto",
+        custom_objects: Mapping[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        allow_pickle: bool = False,
+        **kwargs: Any,
+    ) -> Self:
+        """Load what `save` wrote. This runs no code from the file unless `allow_pickle` is set.
+
+        :param env: The env to go on training in. A model made from an id or a config builds that env if it needs one.
+        :param custom_objects: Replacements for what was saved, by name.
+        :param allow_pickle: Unpickle custom objects, such as a schedule or a rule of your own. Trusted files only.
+        :param kwargs: Settings to change.
+        """
+        if print_system_info:
+            get_system_info()
+        return saving.load(cls, path, env, custom_objects or {}, {**kwargs, "device": device}, allow_pickle)

@@ -12,6 +12,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 from tqdm.rich import tqdm
 
+from sb3_frl.federation.report import RoundReport
+
 
 class Leap(int):
     """A count that has just jumped from `previous`."""
@@ -71,17 +73,26 @@ def _stepped(callback: BaseCallback) -> Iterator[BaseCallback]:
             yield from _stepped(child)
 
 
-def step(callback: BaseCallback, model: BaseAlgorithm, previous_steps: int) -> bool:
-    """Tell the callback of the steps since `previous_steps`. Returns False if training is to stop."""
+def after_round(callback: BaseCallback, model: BaseAlgorithm, report: RoundReport, previous_steps: int) -> bool:
+    """Tell the callback of a round, and of the steps since `previous_steps`. Returns False if training is to stop."""
+    returns, lengths = report.episodes()
+    infos = EpisodeInfos(returns, lengths)
+    callback.update_locals({"dones": np.ones(len(infos), bool), "infos": infos, "rewards": returns, "report": report})
+    going = _step(callback, model, previous_steps)
+    callback.on_rollout_end()
+    return going
+
+
+def _step(callback: BaseCallback, model: BaseAlgorithm, previous_steps: int) -> bool:
     steps, callbacks = model.num_timesteps, list(_stepped(callback))
     calls = max(steps // model.n_envs - previous_steps // model.n_envs, 1)
     for each in callbacks:
         each.n_calls = Leap(each.n_calls + calls - 1, each.n_calls)  # on_step adds the last one
         if isinstance(each, ProgressBarCallback) and not isinstance(each, RoundBar):
-            each.pbar.update(min(steps - previous_steps, each.pbar.total - each.pbar.n) - model.n_envs)
+            each.pbar.update(min(steps - previous_steps, each.pbar.total - each.pbar.n) - each.training_env.num_envs)
     model.num_timesteps = Leap(steps, previous_steps)
     try:
-        return callback.on_step() is not False
+        return bool(callback.on_step())
     finally:
         model.num_timesteps = steps
         for each in callbacks:

@@ -4,16 +4,16 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from sb3_frl.algorithms.base import FederatedAlgorithm
 from sb3_frl.algorithms.federated import Federated
 from sb3_frl.algorithms.fedpg import FedPG
-from sb3_frl.algorithms.shell import Shell
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.storage import archive
 
 _KINDS: dict[str, Any] = {"FedPG": FedPG, "Federated": Federated, "EnsembleVotingPolicy": EnsembleVotingPolicy}
 
 
-def algorithm_for(entry: Mapping[str, Any]) -> type[Shell]:
+def algorithm_for(entry: Mapping[str, Any]) -> type[FederatedAlgorithm]:
     return Federated if "algorithm" in entry else FedPG
 
 
@@ -24,5 +24,5 @@ def defaults(entry: Mapping[str, Any]) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
-def load_any(path: archive.File, allow_pickle: bool = False) -> Shell | EnsembleVotingPolicy:
+def load_any(path: archive.File, allow_pickle: bool = False) -> FederatedAlgorithm | EnsembleVotingPolicy:
     return _KINDS[archive.read(path, *_KINDS, only_data=True)[0]["kind"]].load(path, allow_pickle=allow_pickle)

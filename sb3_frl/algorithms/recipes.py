@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack,
 
 from sb3_frl import wrappers
 from sb3_frl.registry import check_keys, keywords, options, unknown
-from sb3_frl.rollouts.ids import make, portable_spec
+from sb3_frl.sources.ids import make, portable_spec
 
 _GYMNASIUM = ["TimeLimit", "FlattenObservation", "FrameStackObservation", "TimeAwareObservation", "ClipAction"]
 _GYMNASIUM += ["RescaleAction", "ClipReward", "GrayscaleObservation", "ResizeObservation", "StickyAction"]

@@ -1,16 +1,17 @@
 """Attacks: what simulated Byzantine agents send."""
 
 from sb3_frl.attacks.adaptive import Adaptive
-from sb3_frl.attacks.base import Attack, CustomAttack, View
+from sb3_frl.attacks.base import Attack, FunctionAttack, View
 from sb3_frl.attacks.blind import Nan, RandomNoise, SignFlip, Variance, Zero
 from sb3_frl.attacks.data import ConstantAction, RandomAction, RewardFlip, RewardShuffle
 from sb3_frl.attacks.drift import Drift
 from sb3_frl.attacks.informed import Mimic, Trim
 from sb3_frl.attacks.normalized import Normalized
+from sb3_frl.attacks.poison import Affine, Poison
 from sb3_frl.attacks.shifts import Alie, Ipm, MinMax, MinSum, Shejwalkar
 from sb3_frl.registry import Registry
 
-__all__ = ["ATTACKS", "Attack", "View", "register_attack"]
+__all__ = ["ATTACKS", "Affine", "Attack", "Poison", "View", "register_attack"]
 
 ATTACKS: Registry[Attack] = Registry(
     "attack",
@@ -35,6 +36,7 @@ ATTACKS: Registry[Attack] = Registry(
         "drift": Drift,
         "adaptive": Adaptive,
     },
-    adapt=CustomAttack,
+    bases=(Attack,),
+    adapt=FunctionAttack,
 )
 register_attack = ATTACKS.register

@@ -1,13 +1,28 @@
 """What an attacker sees, and what an attack is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from sb3_frl import geometry, rng
+from sb3_frl.attacks.poison import Poison
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.policies import BasePolicy
+    from torch import Tensor
+
+
+class Replica(Protocol):
+    """A private torch policy with the broadcast parameters."""
+
+    @property
+    def policy(self) -> "BasePolicy": ...
+
+    def gradient(self, loss: "Tensor") -> np.ndarray:
+        """(d,): the gradient of a loss that was computed with `policy`, laid out like an update."""
 
 
 @dataclass
@@ -26,17 +41,39 @@ class View:
     oracle: Callable[[np.ndarray | None], np.ndarray]
     #: The parameters that the server broadcast.
     parameters: np.ndarray
+    round: int
+    group: int
+    #: (f,): the ids of the agents behind `own`.
+    attackers: np.ndarray
+    #: The views of all groups that take part in this round, this one included. Some may have no attackers.
+    groups: Sequence["View"]
+    #: The attack's own dict, for all groups. It lasts for one run, and is saved with the model.
+    state: dict[str, Any]
     #: The key of this round's random draws.
-    key: int = 0
+    key: int
     #: A key that stays the same from round to round.
-    lasting_key: int = 0
-    partial: bool = False
+    lasting_key: int
+    partial: bool
+    _replicate: Callable[[], Replica]
     #: Numbers to log under ``attack/``.
     notes: dict[str, float] = field(default_factory=dict)
 
     @cached_property
     def rng(self) -> np.random.Generator:
         return rng.generator(self.key)
+
+    @cached_property
+    def _replica(self) -> Replica:
+        return self._replicate()
+
+    @property
+    def policy(self) -> "BasePolicy":
+        """A private torch policy with the broadcast parameters."""
+        return self._replica.policy
+
+    def gradient(self, loss: "Tensor") -> np.ndarray:
+        """(d,): the gradient of a loss that was computed with `policy`. Send its negative to lower the loss."""
+        return self._replica.gradient(loss)
 
     @cached_property
     def mean(self) -> np.ndarray:
@@ -63,22 +100,21 @@ class View:
 
 
 class Attack:
-    #: How the attackers misbehave while they collect experience, if they do.
-    conduct: ClassVar[str | None] = None
+    """Define `forge`, set `poison`, or both."""
+
+    #: How the attackers corrupt their experience, if they do.
+    poison: Poison | None = None
 
     def forge(self, view: View) -> np.ndarray:
         """The (d,) row that all attackers send, or (f, d) rows, one each."""
         return view.own
 
 
-class CustomAttack(Attack):
-    """A user's ``View -> rows`` callable."""
+class FunctionAttack(Attack):
+    """A plain ``View -> rows`` callable."""
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        self.function, self.options = function, options
+    def __init__(self, function: Callable[[View], np.ndarray], keywords: list[str]) -> None:
+        self._function = function
 
     def forge(self, view: View) -> np.ndarray:
-        rows = np.asarray(self.function(view, **self.options), dtype=np.float64)
-        if rows.shape not in (view.own.shape, view.own.shape[1:]):
-            raise ValueError(f"The attack must return shape {view.own.shape[1:]} or {view.own.shape}, not {rows.shape}")
-        return rows
+        return self._function(view)

@@ -1,5 +1,6 @@
 """Asking one member for its deterministic actions."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,10 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_frl.errors import NotCompilableError
 from sb3_frl.policies.isolation import complains_of_nan
 from sb3_frl.policies.mlp import as_mlp
+from sb3_frl.policies.normalization import PolicyScaling, scaled
 
 
 class Voter:
@@ -16,13 +19,16 @@ class Voter:
 
     def __init__(self, policy: BasePolicy) -> None:
         self._policy, self._space = policy, policy.action_space
-        found = as_mlp(policy)
-        simple = isinstance(self._space, spaces.Box | spaces.Discrete)
-        self.mlp = found if simple and not isinstance(found, str) else None
+        self._scaling, self.mlp = PolicyScaling(policy), None
+        if isinstance(self._space, spaces.Box | spaces.Discrete):
+            with contextlib.suppress(NotCompilableError):
+                self.mlp = as_mlp(policy)
 
     def outputs(self, inputs: np.ndarray) -> np.ndarray:
         """For an MLP: (N, outputs) logits, Q-values or unclipped actions."""
         assert self.mlp is not None
+        if len(scaling := self._scaling.read()[0]):
+            inputs = scaled(inputs, scaling)
         outputs = self.mlp[0].outputs(self.mlp[1].read(), inputs)
         return (
             self._policy.unscale_action(outputs.reshape(-1, *self._space.shape or ())).reshape(outputs.shape)

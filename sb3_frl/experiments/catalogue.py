@@ -7,7 +7,7 @@ from sb3_frl.algorithms import configs
 from sb3_frl.attacks import ATTACKS
 from sb3_frl.experiments.plan import SWEEPS
 from sb3_frl.federation.steps import SERVER_STEPS
-from sb3_frl.registry import Registry, keywords
+from sb3_frl.registry import Registry
 from sb3_frl.rollouts.estimators import ESTIMATORS
 from sb3_frl.storage import yaml_files
 
@@ -16,7 +16,7 @@ def _parts(registry: Registry[Any]) -> dict[str, str]:
     lines = {}
     for name in registry.names:
         part = registry.find(name)
-        options = f" [{', '.join(keywords(part))}]" if keywords(part) else ""
+        options = f" [{', '.join(registry.options_of(part))}]" if registry.options_of(part) else ""
         lines[name] = (part.__doc__ or "").strip().partition("\n")[0] + options
     return lines
 

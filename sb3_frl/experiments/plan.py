@@ -11,9 +11,9 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from sb3_frl import limits, registry
 from sb3_frl.algorithms import configs
-from sb3_frl.algorithms.settings import DEFAULT_AGENTS, usual_attackers
 from sb3_frl.experiments.run import Run
 from sb3_frl.registry import canonical, options
+from sb3_frl.settings import DEFAULT_AGENTS, usual_attackers
 from sb3_frl.storage import yaml_files
 from sb3_frl.storage.literals import interpret
 

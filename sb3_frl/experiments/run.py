@@ -16,9 +16,9 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_frl.aggregators import AGGREGATORS
+from sb3_frl.algorithms.base import FederatedAlgorithm
 from sb3_frl.algorithms.choice import algorithm_for, defaults
 from sb3_frl.algorithms.evaluation import play, site_to_test
-from sb3_frl.algorithms.shell import Shell
 from sb3_frl.attacks import ATTACKS
 from sb3_frl.ensemble.evaluation import Witness, shares
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
@@ -62,8 +62,10 @@ class Run:
     def key(self) -> str:
         return hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()[:20]
 
-    def build(self, n_workers: int = 1) -> Shell:
+    def build(self, n_workers: int = 1) -> FederatedAlgorithm:
         settings = self.settings | {"seed": self.seed, "n_workers": n_workers}
+        if settings.get("attack") is None:
+            settings |= {"n_byzantine": None, "placement": "random"}
         return algorithm_for(settings).from_entry(self.env, settings)
 
 
@@ -95,7 +97,7 @@ def _source(function: Any) -> str:
 class _Curve(BaseCallback):
     """Tests the policy at even intervals of the training."""
 
-    def __init__(self, run: Run, model: Shell) -> None:
+    def __init__(self, run: Run, model: FederatedAlgorithm) -> None:
         super().__init__()
         self._run, self._trained, self._site = run, model, site_to_test(model)
         self.points: list[dict[str, float]] = []

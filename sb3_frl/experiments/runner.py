@@ -1,20 +1,15 @@
 """Running a sweep: on all cores or on a cluster, storing each run as it ends."""
 
+import contextlib
 import os
 import traceback
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-import cloudpickle
 import filelock
 import gymnasium as gym
 from tqdm import tqdm
 
-from sb3_frl.agents.cluster import ray_hosts
-from sb3_frl.agents.hosts import Host
-from sb3_frl.agents.processes import ProcessHost
 from sb3_frl.aggregators import AGGREGATORS
 from sb3_frl.attacks import ATTACKS
 from sb3_frl.experiments import plan as plans
@@ -22,11 +17,14 @@ from sb3_frl.experiments.run import Run, execute
 from sb3_frl.experiments.store import Store
 from sb3_frl.experiments.table import write_csv
 from sb3_frl.kernels.threads import n_cores
-from sb3_frl.rollouts.ids import portable_spec
+from sb3_frl.sources.ids import portable_spec
+from sb3_frl.transports.cluster import ray_workers
+from sb3_frl.transports.pool import Worker, WorkerPool
+from sb3_frl.transports.processes import ProcessWorker
 
 
 class _Runner:
-    """What a host gets in place of a team. It brings along what the user registered in this process."""
+    """What a worker runs. It brings along what the user registered in this process."""
 
     def __init__(self, runs: Sequence[Run], n_workers: int) -> None:
         self._parts = dict(AGGREGATORS.custom), dict(ATTACKS.custom)
@@ -45,6 +43,9 @@ class _Runner:
         except Exception as error:
             return {"error": f"{type(error).__name__}: {error}".partition("\n")[0], "traceback": traceback.format_exc()}
 
+    def take_over(self, previous: object) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -59,33 +60,15 @@ def _check(runs: Sequence[Run]) -> None:
             raise ValueError(f"Cell {cell}: {error}") from None
 
 
-def _spread(runs: Sequence[Run], runner: _Runner, hosts: Sequence[Host], ended: Callable[[Run, dict], None]) -> None:
-    pickled, queue = cloudpickle.dumps(runner), deque(runs)
-    busy: dict[Future, tuple[Host, Run | None]] = {}
-    try:
-        for host in hosts:
-            busy[host.start(pickled)] = host, None
-        while busy:
-            for future in wait(busy, return_when=FIRST_COMPLETED).done:
-                host, run = busy[future]
-                if run is not None and isinstance(future.exception(), host.death):
-                    del busy[future]
-                    host.kill()
-                    ended(run, {"error": "The run's process died"})
-                    busy[host.start(pickled)] = host, None
-                    continue
-                record = future.result()
-                if run is not None:
-                    ended(run, record)
-                del busy[future]
-                if queue:
-                    run = queue.popleft()
-                    busy[host.submit(run)] = host, run
-                else:
-                    host.release()
-    finally:
-        for host, _ in busy.values():
-            host.kill()
+def _spread(
+    runs: Sequence[Run], runner: _Runner, workers: Sequence[Worker], ended: Callable[[Run, dict], None]
+) -> None:
+    def lost(run: Run, cause: str) -> tuple[()]:
+        ended(run, {"error": f"The run {cause}"})
+        return ()
+
+    with contextlib.closing(WorkerPool[Run, dict](workers, runner)) as pool:
+        pool.run(((None, run) for run in runs), ended, lost)
 
 
 def sweep(
@@ -128,11 +111,16 @@ def sweep(
 
         try:
             if pending and cluster is not None:
-                _spread(pending, _Runner(pending, 1), ray_hosts(cluster, None, len(pending), n_workers)[0], ended)
+                _spread(
+                    pending,
+                    _Runner(pending, 1),
+                    ray_workers(cluster, {index: {} for index in range(len(pending))}, n_workers)[0],
+                    ended,
+                )
             elif pending:
                 cores = n_workers or n_cores()
-                hosts = [ProcessHost() for _ in range(min(cores, len(pending)))]
-                _spread(pending, _Runner(pending, cores // len(hosts)), hosts, ended)
+                workers = [ProcessWorker() for _ in range(min(cores, len(pending)))]
+                _spread(pending, _Runner(pending, cores // len(workers)), workers, ended)
         finally:
             rows = write_csv(store)
     return rows

@@ -13,10 +13,10 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_frl.algorithms import configs, interrupts
+from sb3_frl.algorithms.base import FederatedAlgorithm
 from sb3_frl.algorithms.choice import algorithm_for, load_any
 from sb3_frl.algorithms.evaluation import play, site_to_test
 from sb3_frl.algorithms.recipes import EnvRecipe
-from sb3_frl.algorithms.shell import Shell
 from sb3_frl.ensemble.evaluation import Witness, shares
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.registry import build, keywords
@@ -39,7 +39,9 @@ def parse_overrides(pairs: Sequence[str]) -> dict[str, Any]:
     return overrides
 
 
-def start(out: Path | None, env_id: str | None, config: str | None, overrides: dict[str, Any]) -> tuple[Shell, Path]:
+def start(
+    out: Path | None, env_id: str | None, config: str | None, overrides: dict[str, Any]
+) -> tuple[FederatedAlgorithm, Path]:
     if env_id is None:
         raise ValueError("Name an env, as in: sb3-frl train CartPole-v1")
     if out is None:
@@ -55,12 +57,12 @@ def start(out: Path | None, env_id: str | None, config: str | None, overrides: d
 
 def reopen(
     out: Path | None, env_id: str | None, config: str | None, overrides: dict[str, Any], allow_pickle: bool
-) -> tuple[Shell, Path]:
+) -> tuple[FederatedAlgorithm, Path]:
     """Load a run. The first command with ``--resume`` added works too: what it sets is set again."""
     if out is None or not (out / MODEL).is_file():
         raise ValueError(f"--resume needs --out with the folder of an earlier run, which holds {MODEL}")
     saved = load_any(out / MODEL, allow_pickle=allow_pickle)
-    if not isinstance(saved, Shell):
+    if not isinstance(saved, FederatedAlgorithm):
         raise ValueError(f"{out / MODEL} holds an ensemble, which cannot be trained")
     recipe = vars(saved.env_recipe) if saved.env_recipe else {}
     if env_id not in (None, recipe.get("env_id", env_id)):
@@ -89,7 +91,9 @@ class _Checkpoints(BaseCallback):
         return True
 
 
-def train(model: Shell, path: Path, checkpoint_seconds: float, progress_bar: bool, new_budget: bool) -> bool:
+def train(
+    model: FederatedAlgorithm, path: Path, checkpoint_seconds: float, progress_bar: bool, new_budget: bool
+) -> bool:
     """Train to the end of the model's budget and save it, however training ends. False if it was interrupted.
 
     :param new_budget: The user named ``n_rounds`` or ``n_timesteps``, which count from the start of the run.
@@ -113,7 +117,7 @@ def resume_command(path: Path) -> str:
 
 def assess(path: Path, env_id: str | None, n_episodes: int, seed: int, allow_pickle: bool) -> dict[str, float]:
     model = load_any(path / MODEL if path.is_dir() else path, allow_pickle=allow_pickle)
-    if isinstance(model, Shell) and model.env_recipe and env_id:
+    if isinstance(model, FederatedAlgorithm) and model.env_recipe and env_id:
         model.env_recipe, env_id = dataclasses.replace(model.env_recipe, env_id=env_id), None
     policy = getattr(model, "policy", model)
     witness = Witness(policy) if isinstance(policy, EnsembleVotingPolicy) else None

@@ -1,1 +1,1 @@
-"""The server: one round, its messages, its groups and its steps."""
+"""The server: one round, its messages, its groups and its steps. It needs neither torch nor SB3."""

@@ -1,16 +1,17 @@
-"""The simulated adversary: it rewrites the attackers' rows, and may probe the server's pipeline first."""
+"""The simulated adversary: it poisons the attackers' experience, or rewrites their rows after probing the server."""
 
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import NonNegativeInt
 
 from sb3_frl import geometry, rng
-from sb3_frl.aggregators.base import Context
+from sb3_frl.aggregators.base import Play, Round, State
 from sb3_frl.aggregators.pipeline import Pipeline, screen
-from sb3_frl.attacks import ATTACKS, View
-from sb3_frl.federation.messages import Broadcast
+from sb3_frl.attacks import ATTACKS, Attack, Poison, View
+from sb3_frl.attacks.base import Replica
 from sb3_frl.registry import build, keywords, options
 
 
@@ -22,49 +23,110 @@ class Threat:
     knowledge: Literal["full", "partial"] = "full"
 
 
+@dataclasses.dataclass
+class Target:
+    """One group's round, as far as the adversary can reach it."""
+
+    round: Round
+    #: (n, d): what the rule is about to see. The adversary writes into it.
+    rows: np.ndarray
+    #: (n,): the rows that attackers send in this round.
+    forgeable: np.ndarray
+    pipeline: Pipeline
+    states: Sequence[State]
+    #: Plays other episodes than the server's own.
+    play: Play
+    replicate: Callable[[], Replica]
+
+
+def make_attack(choice: object, given: Mapping[str, object] | None) -> tuple[Attack | None, Threat]:
+    attacks, shared = ATTACKS.create([] if choice is None else [choice], given, keywords(Threat))
+    for attack in attacks:
+        if not (_forges(attack) or isinstance(attack.poison, Poison)):
+            raise ValueError(f"{type(attack).__name__} must define forge(self, view), or set poison = Poison(...)")
+    return attacks[0] if attacks else None, build(Threat, shared, "attack option")
+
+
+def _forges(attack: Attack | None) -> bool:
+    return attack is not None and type(attack).forge is not Attack.forge
+
+
 class Adversary:
-    def __init__(self, attack: Any, attack_options: Mapping[str, Any] | None, byzantine: Iterable[int]) -> None:
-        attacks, shared = ATTACKS.create([] if attack is None else [attack], attack_options, keywords(Threat))
-        self.attack = attacks[0] if attacks else None
-        self.threat = build(Threat, shared, "attack option")
-        self.byzantine = frozenset(byzantine)
+    """:param place: Gives the attackers' ids for a seed. They stay the same if the model is seeded anew."""
+
+    def __init__(self, attack: Attack | None, threat: Threat, place: Callable[[int], Iterable[int]], seed: int) -> None:
+        self.attack, self.threat, self._place, self._seed = attack, threat, place, seed
+        self.byzantine = frozenset(place(seed))
+        self.state: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self._seed, "state": self.state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._seed, self.state = int(state["seed"]), state["state"]
+        self.byzantine = frozenset(self._place(self._seed))
 
     def attackers(self, round_: int) -> frozenset[int]:
         return self.byzantine if self.attack and round_ >= self.threat.start_round else frozenset()
 
-    def rewrite(
-        self, rows: np.ndarray, bad: np.ndarray, broadcast: Broadcast, pipeline: Pipeline, context: Context, seed: int
-    ) -> dict[str, float]:
-        """Replace the rows that the mask `bad` marks, and return the attack's notes."""
-        if self.attack is None or self.attack.conduct or not bad.any():
-            return {}
+    def poisons(self, round_: int) -> dict[int, Poison]:
+        poison = self.attack and self.attack.poison
+        return dict.fromkeys(self.attackers(round_), poison) if poison else {}
+
+    def rewrite(self, targets: Sequence[Target], seed: int) -> list[dict[str, float]]:
+        """Replace the attackers' rows, and return the attack's notes for each group."""
+        if not _forges(self.attack) or not any(target.forgeable.any() for target in targets):
+            return [{} for _ in targets]
+        assert self.attack is not None
+        views: list[View] = []
+        views += [self._view(target, views, seed) for target in targets]
+        for target, view in zip(targets, views, strict=True):
+            if len(view.own):
+                rows = np.asarray(self.attack.forge(view), np.float64)
+                if rows.shape not in (view.own.shape, view.own.shape[1:]):
+                    raise ValueError(
+                        f"The attack must return shape {view.own.shape[1:]} or {view.own.shape}, not {rows.shape}"
+                    )
+                target.rows[target.forgeable] = rows
+        return [view.notes for view in views]
+
+    def _view(self, target: Target, groups: Sequence[View], seed: int) -> View:
+        rows, bad, round_ = target.rows, target.forgeable, target.round
+        assert round_.parameters is not None and round_.agents is not None and round_.ages is not None
         sound = screen(geometry.norms(rows))
         usable = rows if sound is None else np.where(sound[:, None], rows, 0.0)
-        partial, own = self.threat.knowledge == "partial", usable[bad]
-        known = own if partial else usable.copy()
-        # With partial knowledge, copies of the attackers' own rows stand in for the rows that they cannot see.
-        imagined = own[np.arange(len(rows)) % len(own)] if partial else usable.copy()
-        places, key = np.flatnonzero(bad), rng.key(seed, "attack", broadcast.group, broadcast.round)
+        partial, own, fresh = self.threat.knowledge == "partial", usable[bad], round_.ages == 0
+        honest = own if partial or not (fresh & ~bad).any() else usable[fresh & ~bad]
+        # With partial knowledge, copies of the attackers' own rows take the place of the rows that they cannot see.
+        imagined = np.resize(own, rows.shape) if partial else usable.copy()
+        known, attackers = own if partial else usable[fresh], round_.agents[bad]
+        places, key = np.flatnonzero(bad), rng.key(seed, "attack", round_.group, round_.number)
+
+        # The attacker knows the rule and its state, but neither the server's random draws nor its episodes.
+        guess = None if round_.server_update is None or not len(known) else geometry.mean(known)
+        probing = dataclasses.replace(round_, key=rng.key(key, "oracle"), server_update=guess, play=target.play)
 
         def oracle(forged: np.ndarray | None) -> np.ndarray:
-            if forged is None:
-                return pipeline(known, probing).update
-            imagined[places] = forged
-            return pipeline(imagined, probing).update
+            if forged is None and partial:
+                alone = dataclasses.replace(probing, agents=attackers, ages=None)
+                return target.pipeline(own, alone, target.states, probe=True).update
+            imagined[places] = own if forged is None else forged
+            return target.pipeline(imagined, probing, target.states, probe=True).update
 
-        view = View(
+        return View(
             own=own,
             known=known,
-            honest=own if partial or bad.all() else usable[~bad],
+            honest=honest,
             n=len(rows),
             oracle=oracle,
-            parameters=broadcast.parameters.copy(),
+            parameters=round_.parameters.copy(),
+            round=round_.number,
+            group=round_.group,
+            attackers=attackers,
+            groups=groups,
+            state=self.state,
             key=key,
-            lasting_key=rng.key(seed, "attack", broadcast.group),
+            lasting_key=rng.key(seed, "attack", round_.group),
             partial=partial,
+            _replicate=target.replicate,
         )
-        # The attacker knows the rule and its state, but neither the server's random draws nor its episodes.
-        guess = None if context.server_update is None else view.mean
-        probing = Context(0, rng.key(key, "oracle"), context.state, context.batch_size, guess)
-        rows[places] = self.attack.forge(view)
-        return view.notes

@@ -1,73 +1,64 @@
-"""The replies of one round, checked as they arrive."""
+"""One group's replies in one round, checked as they arrive. Axes: m invited agents, d parameters, k features."""
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Sized
 
 import numpy as np
 
-from sb3_frl.federation.messages import Broadcast, Fault, Reply
+from sb3_frl.federation.messages import Broadcast, Reply
+
+_MOST_STEPS = 2**40
 
 
-def _numbers(value: Any) -> np.ndarray | None:
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError):
-        return None
-    return array if array.dtype.kind in "fiu" and array.ndim == 1 else None
-
-
-def _well_formed(reply: Reply, shape: tuple[int, ...]) -> Reply | None:
-    """A copy of the reply that the sender can no longer change, or None if it is not what a reply must be."""
-    update, returns, lengths = _numbers(reply.update), _numbers(reply.returns), _numbers(reply.lengths)
-    if update is None or returns is None or lengths is None or update.shape != shape or returns.shape != lengths.shape:
-        return None
-    if not (0 <= reply.n_steps < 2**40 and np.all((lengths >= 0) & (lengths < 2**31))):
-        return None
-    numbers = int(reply.agent), int(reply.round)
-    return Reply(*numbers, update.astype(np.float64), int(reply.n_steps), returns.copy(), lengths.copy())
+def _numbers(value: object, most: int) -> np.ndarray:
+    """The value as an array. Raises unless it holds real numbers, and at most `most` along its first axis."""
+    if not isinstance(value, np.ndarray) and isinstance(value, Sized) and len(value) <= most:
+        value = np.asarray(value)
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiu" or len(value) > most:
+        raise ValueError("not an array of numbers of a permitted size")
+    return value
 
 
 class Inbox:
-    """Takes the first well-formed reply of each invited agent, and counts the others by reason."""
+    """Copies the first well-formed reply of each invited agent into arrays whose size the server chose."""
 
-    def __init__(self, broadcasts: Sequence[Broadcast]) -> None:
-        self.broadcasts = list(broadcasts)
-        self.replies: dict[int, Reply] = {}
-        self.faults: list[Fault] = []
-        self.rejected: Counter[str] = Counter()
-        self._group_of = {agent: broadcast.group for broadcast in broadcasts for agent in broadcast.agents}
+    def __init__(self, broadcast: Broadcast, max_episodes: int) -> None:
+        self.broadcast, m = broadcast, len(broadcast.agents)
+        self._places = {agent: place for place, agent in enumerate(broadcast.agents)}
+        self.replied = np.zeros(m, bool)
+        self.rows = np.empty((m, len(broadcast.parameters)))
+        self.n_steps = np.zeros(m)
+        self.returns, self.lengths = np.zeros((2, m, max_episodes))
+        #: (m, 2, k); NaN where an agent sent none.
+        self.moments = np.full((m, 2, broadcast.scaling.shape[-1]), np.nan)
 
     def submit(self, reply: Reply) -> str:
-        """Take a reply from outside. Returns "accepted", "late", "unexpected", "duplicate" or "malformed"."""
-        broadcast = self.broadcasts[0]
-        if not all(isinstance(number, int | np.integer) for number in (reply.agent, reply.round, reply.n_steps)):
-            verdict = "malformed"
-        elif reply.round < broadcast.round:
-            verdict = "late"
-        elif reply.round > broadcast.round or reply.agent not in self._group_of:
-            verdict = "unexpected"
-        elif reply.agent in self.replies:
-            verdict = "duplicate"
-        elif (clean := _well_formed(reply, broadcast.parameters.shape)) is None:
-            verdict = "malformed"
-        else:
-            self.accept(clean)
-            return "accepted"
-        self.rejected[verdict] += 1
-        return verdict
-
-    def accept(self, reply: Reply) -> None:
-        """Take a reply from one of this process's own agents."""
-        self.replies[reply.agent] = reply
-
-    def group_of(self, agent: int) -> int:
-        return self._group_of[agent]
-
-    def of_group(self, group: int) -> list[Reply]:
-        """The group's replies, in the order of the agents' ids and not of their arrival."""
-        return [self.replies[agent] for agent in self.broadcasts[group].agents if agent in self.replies]
+        """Returns "accepted", "late", "unexpected", "duplicate" or "malformed". The reply's numbers are integers."""
+        if reply.round < self.broadcast.round:
+            return "late"
+        place = self._places.get(reply.agent)
+        if reply.round > self.broadcast.round or place is None:
+            return "unexpected"
+        if self.replied[place]:
+            return "duplicate"
+        most = self.returns.shape[1]
+        try:
+            update, moments = _numbers(reply.update, self.rows.shape[1]), _numbers(reply.moments, 2)
+            returns, lengths = _numbers(reply.returns, most), _numbers(reply.lengths, most)
+        except (ValueError, TypeError, RuntimeError):
+            return "malformed"
+        if (
+            update.shape != self.rows.shape[1:]
+            or moments.shape not in (self.moments.shape[1:], (0,))
+            or not returns.shape == lengths.shape == (len(returns),)
+            or not 0 <= reply.n_steps < _MOST_STEPS
+        ):
+            return "malformed"
+        self.rows[place], self.n_steps[place], self.replied[place] = update, reply.n_steps, True
+        self.returns[place, : len(returns)], self.lengths[place, : len(returns)] = returns, lengths
+        if len(moments):
+            self.moments[place] = moments
+        return "accepted"
 
     @property
     def missing(self) -> list[int]:
-        return sorted(self._group_of.keys() - self.replies.keys())
+        return [] if self.replied.all() else np.compress(~self.replied, self.broadcast.agents).tolist()

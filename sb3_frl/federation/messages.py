@@ -22,10 +22,12 @@ class Broadcast(NamedTuple):
     batch_size: int = 1
     #: SB3's ``progress_remaining`` at the start and the end of the round.
     progress: tuple[float, float] = (1.0, 1.0)
+    #: (3, k) float32: the shift, gain and clip of each of the k features that the policy normalises. May be empty.
+    scaling: np.ndarray = _NOTHING
 
 
 class Reply(NamedTuple):
-    """What an agent sends back. All but the update is for logs only."""
+    """What an agent sends back. Any of it may be false, so all of it passes through a robust statistic."""
 
     agent: int
     round: int
@@ -35,6 +37,8 @@ class Reply(NamedTuple):
     #: One entry for each episode. An entry of length 0 is padding, which keeps the message's size fixed.
     returns: np.ndarray = _NOTHING
     lengths: np.ndarray = _NOTHING
+    #: (2, k): the mean and the variance of each feature in this round, if the broadcast had a scaling.
+    moments: np.ndarray = _NOTHING
 
 
 class Fault(NamedTuple):
@@ -43,3 +47,16 @@ class Fault(NamedTuple):
     agent: int
     cause: str
     traceback: str = ""
+
+
+class Scaling(NamedTuple):
+    """The network's input is clip((observation - shift) x gain, -clip, clip)."""
+
+    shift: np.ndarray
+    gain: np.ndarray
+    clip: float
+
+    @classmethod
+    def of(cls, broadcast: Broadcast) -> "Scaling | None":
+        rows = broadcast.scaling
+        return cls(rows[0], rows[1], float(rows[2, 0])) if len(rows) else None

@@ -7,19 +7,27 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from sb3_frl import rng
+from sb3_frl.attacks.base import Replica
 from sb3_frl.federation.messages import Broadcast
 from sb3_frl.registry import Registry, options
 
 
 class Learner(Protocol):
-    """A group's parameters and their optimiser."""
+    """A group's policy on the server: its parameters, their optimiser, and its observation scaling."""
 
     def parameters(self) -> np.ndarray: ...
 
     def constants(self) -> np.ndarray: ...
 
-    def ascend(self, direction: np.ndarray, progress_remaining: float) -> bool:
-        """Take one step. If it would make anything non-finite, change nothing and return False."""
+    def scaling(self) -> tuple[np.ndarray, float]:
+        """As `Broadcast.scaling`, and the number of rounds that it is based on."""
+
+    def set_scaling(self, scaling: np.ndarray, n_rounds: float) -> None: ...
+
+    def ascend(self, direction: np.ndarray, broadcast: Broadcast) -> bool:
+        """Take one step at this round's rate. If it would make anything non-finite, change nothing and return False."""
+
+    def replica(self, broadcast: Broadcast) -> Replica: ...
 
 
 class Correction(NamedTuple):
@@ -39,6 +47,9 @@ class ServerAgent(Protocol):
         """What an honest agent would send, and the env steps that it took."""
 
     def correction(self, current: Broadcast, start: np.ndarray, draw: int, per_episode: bool) -> Correction: ...
+
+    def play(self, broadcast: Broadcast, purpose: str) -> tuple[float, int]:
+        """The mean return of `batch_size` episodes with the broadcast's parameters, and the env steps that it took."""
 
 
 @dataclass
@@ -61,12 +72,12 @@ class Plain:
     needs_env: ClassVar[bool] = False
 
     def __call__(
-        self, learner: Learner, aggregate: np.ndarray | None, broadcast: Broadcast, server: ServerAgent | None, key: int
+        self, learner: Learner, aggregate: np.ndarray | None, broadcast: Broadcast, server: ServerAgent, key: int
     ) -> StepReport:
         """`aggregate` is None if no row survived."""
         report = StepReport()
         if aggregate is not None:
-            report.count(learner.ascend(aggregate, broadcast.progress[0]))
+            report.count(learner.ascend(aggregate, broadcast))
         return report
 
 
@@ -89,9 +100,8 @@ class Scsg(Plain):
         return int(rng.generator(key).geometric(self.batch_size / (broadcast.batch_size + self.batch_size)))
 
     def __call__(
-        self, learner: Learner, aggregate: np.ndarray | None, broadcast: Broadcast, server: ServerAgent | None, key: int
+        self, learner: Learner, aggregate: np.ndarray | None, broadcast: Broadcast, server: ServerAgent, key: int
     ) -> StepReport:
-        assert server is not None
         report = StepReport()
         for draw in range(self._count(broadcast, key)):
             current = broadcast._replace(parameters=learner.parameters(), batch_size=self.batch_size)
@@ -103,7 +113,7 @@ class Scsg(Plain):
                 direction = correction.current - correction.start + aggregate
             else:
                 break
-            report.count(learner.ascend(direction, broadcast.progress[0]))
+            report.count(learner.ascend(direction, broadcast))
         return report
 
 

@@ -1,11 +1,18 @@
 """Running torch and SB3 code reproducibly, and leaving their global state as it was."""
 
+import os
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch as th
+
+_TURN = [threading.RLock()]
+if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not exist in a forked child
+    os.register_at_fork(after_in_child=lambda: _TURN.__setitem__(0, threading.RLock()))
 
 
 @contextmanager
@@ -37,19 +44,26 @@ def complains_of_nan(error: Exception) -> bool:
     return "to satisfy the constraint" in str(error)
 
 
+def global_state() -> tuple[object, ...]:
+    """Something to compare, which differs once a global generator has been drawn from."""
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], th.get_rng_state().numpy().tobytes()
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, which SB3 draws from, for the length of the block."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = range(th.cuda.device_count()) if th.cuda.is_initialized() else []
-    try:
-        with th.random.fork_rng(devices), one_thread():
-            random.seed(seed)
-            np.random.seed(seed)
-            th.default_generator.manual_seed(seed)
-            for device in devices:
-                th.cuda.default_generators[device].manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    """Seed the global generators, which SB3 draws from, for the length of the block. Threads take turns."""
+    with _TURN[0]:
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        devices = range(th.cuda.device_count()) if th.cuda.is_initialized() else []
+        try:
+            with th.random.fork_rng(devices), one_thread():
+                random.seed(seed)
+                np.random.seed(seed)
+                th.default_generator.manual_seed(seed)
+                for device in devices:
+                    th.cuda.default_generators[device].manual_seed(seed)
+                yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

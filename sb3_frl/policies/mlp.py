@@ -12,10 +12,12 @@ from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import TD3Policy
 from torch import nn
 
+from sb3_frl.errors import NotCompilableError
 from sb3_frl.kernels import mlp as kernels
 from sb3_frl.kernels.buffers import scratch
 from sb3_frl.kernels.simd import LANES
 from sb3_frl.policies.actors import MlpPolicy
+from sb3_frl.policies.normalization import NormalizingExtractor
 from sb3_frl.policies.vectors import Flat
 
 _ACTIVATIONS = {nn.ReLU: kernels.RELU, nn.Tanh: kernels.TANH}
@@ -53,27 +55,30 @@ def _actor(policy: BasePolicy) -> tuple[nn.Module, list[nn.Module]] | None:
     return None
 
 
-def as_mlp(policy: BasePolicy) -> tuple[Mlp, Flat] | str:
-    """The policy's layout and its tensors, or the reason why the kernels cannot run it."""
+def as_mlp(policy: BasePolicy) -> tuple[Mlp, Flat]:
+    """The policy's layout and its tensors. Any scaling of its observations is left to the caller."""
     actor = _actor(policy)
     if actor is None:
-        return f"the policy is a {type(policy).__name__}, not a plain MlpPolicy"
+        raise NotCompilableError(f"the policy is a {type(policy).__name__}, not a plain MlpPolicy")
     extractor, layers = actor
+    extractor = extractor.extractor if type(extractor) is NormalizingExtractor else extractor
     space = policy.observation_space
     if type(extractor) is not FlattenExtractor or not isinstance(space, spaces.Box) or len(space.shape) > 2:
-        return f"the policy reads its observations with {type(extractor).__name__} from a {type(space).__name__}"
+        raise NotCompilableError(
+            f"the policy reads its observations with {type(extractor).__name__} from a {type(space).__name__}"
+        )
     if any(module._forward_hooks or module._forward_pre_hooks for module in policy.modules()):
-        return "the policy has hooks"
+        raise NotCompilableError("the policy has hooks")
     linears, kinds = layers[::2], [type(layer) for layer in layers[1::2]]
     hidden, last = set(kinds[: len(linears) - 1]), kinds[len(linears) - 1 :]
     if any(type(layer) is not nn.Linear or layer.bias is None for layer in linears):
-        return "the network has layers other than Linear"
+        raise NotCompilableError("the network has layers other than Linear")
     if len(hidden) > 1 or not {*hidden, *last} <= _ACTIVATIONS.keys():
-        return "the activation is neither ReLU nor Tanh"
+        raise NotCompilableError("the activation is neither ReLU nor Tanh")
     log_std = [policy.log_std] if isinstance(getattr(policy, "log_std", None), th.Tensor) else []
     flat = Flat([*log_std, *(tensor for layer in linears for tensor in (layer.weight, layer.bias))])  # type: ignore[list-item]
     if any(not tensor.is_cpu or tensor.dtype != th.float32 for tensor in flat.tensors):
-        return "the policy is not float32 on the CPU"
+        raise NotCompilableError("the policy is not float32 on the CPU")
     sizes = [int(np.prod(space.shape)), *(len(bias) for bias in flat.tensors[len(log_std) + 1 :: 2])]
     activations = [_ACTIVATIONS[next(iter(kind))] if kind else kernels.IDENTITY for kind in (hidden, last)]
     offset = sizes[-1] if log_std else 0

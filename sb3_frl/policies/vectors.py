@@ -8,6 +8,9 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_frl.policies.isolation import unvalidated
+from sb3_frl.policies.normalization import PolicyScaling
+
 
 class Flat:
     """Reads and writes tensors in place, so that they stay the truth between rounds."""
@@ -46,17 +49,24 @@ class Flat:
             else:
                 target.detach().copy_(th.tensor(values))
 
+    def gradient(self, loss: th.Tensor) -> np.ndarray:
+        """The gradient of a scalar, flat. It is zero for a tensor that the scalar does not depend on."""
+        inputs = [tensor for tensor in self.tensors if tensor.requires_grad]
+        parts = iter(th.autograd.grad(loss, inputs, retain_graph=True, materialize_grads=True))
+        return Flat(next(parts) if tensor.requires_grad else th.zeros_like(tensor) for tensor in self.tensors).read()
+
 
 def split(policy: ActorCriticPolicy) -> tuple[Flat, Flat]:
-    """The parameters that actions depend on and that learn; and the frozen parameters and the buffers."""
+    """The parameters that actions depend on and that learn; and the frozen ones and the buffers, bar the scaling."""
     policy.set_training_mode(False)
     space = copy.deepcopy(policy.observation_space)
     space.seed(0)
     trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    with th.enable_grad():
+    with th.enable_grad(), unvalidated():
         distribution = policy.get_distribution(policy.obs_to_tensor(space.sample())[0])
         log_prob = distribution.log_prob(distribution.mode().detach()).sum()
         gradients = th.autograd.grad(log_prob, trainable, allow_unused=True)
     frozen = [parameter for parameter in policy.parameters() if not parameter.requires_grad]
     learning = [parameter for parameter, gradient in zip(trainable, gradients, strict=True) if gradient is not None]
-    return Flat(learning), Flat([*frozen, *policy.buffers()])
+    scaling = PolicyScaling(policy)
+    return Flat(learning), Flat([*frozen, *(buffer for buffer in policy.buffers() if not scaling.holds(buffer))])

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from sb3_frl import rng
-from sb3_frl.federation.messages import Broadcast
+from sb3_frl.attacks.poison import Poison
+from sb3_frl.federation.messages import Broadcast, Scaling
 from sb3_frl.kernels import episodes as kernels
 from sb3_frl.kernels.buffers import scratch
 from sb3_frl.kernels.dynamics import CARTPOLE
@@ -15,7 +16,11 @@ from sb3_frl.rollouts.episodes import Episodes, padded
 from sb3_frl.rollouts.tasks import Task
 
 _BLOCK_STEPS = 128_000
-_OVERRIDES = {"random_action": (1.0, 1.0, 0.0), "constant_action": (1.0, 0.0, 0.0)}
+_OVERRIDES: dict[object, tuple[float, float, float]] = {
+    "random": (1.0, 1.0, 0.0),
+    "zero": (1.0, 0.0, 0.0),
+    None: (0.0, 0.0, 0.0),
+}
 
 
 class CompiledEngine:
@@ -35,16 +40,23 @@ class CompiledEngine:
     def agents_per_block(self, batch_size: int) -> int:
         return max(1, max(_BLOCK_STEPS // self._horizon, LANES) // batch_size)
 
-    def _setup(self, ids: np.ndarray, batch_size: int, width: int, conduct: Mapping[int, str]) -> np.ndarray:
+    def _setup(self, ids: np.ndarray, batch_size: int, width: int, poisons: Mapping[int, Poison]) -> np.ndarray:
         columns = self._columns[:, ids]
-        if conduct:
-            overrides = [_OVERRIDES.get(conduct.get(agent, ""), (0.0, 0.0, 0.0)) for agent in ids.tolist()]
+        if poisons:
+            overrides = [_OVERRIDES[poisons[agent].actions if agent in poisons else None] for agent in ids.tolist()]
             columns[kernels.AGENT_OVERRIDE : kernels.AGENT_OVERRIDE + 3] = np.transpose(overrides)
         setup = columns.take(np.arange(width) // batch_size, axis=1, mode="clip")
         setup[kernels.HORIZON, len(ids) * batch_size :] = 0
         return setup.ravel()
 
-    def play(self, broadcast: Broadcast, agents: Sequence[int], key: int, conduct: Mapping[int, str]) -> Episodes:
+    def play(
+        self,
+        broadcast: Broadcast,
+        agents: Sequence[int],
+        key: int,
+        poisons: Mapping[int, Poison],
+        scaling: Scaling | None,
+    ) -> Episodes:
         ids, size = np.array(agents, np.int64), broadcast.batch_size
         count = len(ids) * size
         width = padded(count)
@@ -58,7 +70,7 @@ class CompiledEngine:
             np.uint64(key),
             ids,
             size,
-            self._setup(ids, size, width, conduct),
+            self._setup(ids, size, width, poisons),
             tape,
             rewards[:-LANES],
             outcomes,
@@ -119,7 +131,7 @@ class CompiledEngine:
 
     def warm_up(self) -> None:
         parameters = np.zeros(self._mlp.n_parameters, np.float32)
-        self.gradients(parameters, self.play(Broadcast(0, 0, (), parameters), [next(iter(self._tasks))], 0, {}))
+        self.gradients(parameters, self.play(Broadcast(0, 0, (), parameters), [next(iter(self._tasks))], 0, {}, None))
 
     def close(self) -> None:
         pass

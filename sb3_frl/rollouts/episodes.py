@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sb3_frl.federation.messages import Broadcast
+from sb3_frl.attacks.poison import Poison
+from sb3_frl.federation.messages import Broadcast, Scaling
 from sb3_frl.kernels.simd import LANES
 
 
@@ -30,6 +31,8 @@ class Episodes:
     width: int
     #: Observations and actions, in the engine's own layout.
     tape: Any
+    #: (agents, 2, k): the mean and variance of each feature that the policy normalises, if it does.
+    moments: np.ndarray | None = None
 
     @property
     def values(self) -> np.ndarray:
@@ -53,10 +56,17 @@ class EnvError(Exception):
 
 
 class Engine(Protocol):
-    def play(self, broadcast: Broadcast, agents: Sequence[int], key: int, conduct: Mapping[int, str]) -> Episodes:
-        """Play each agent's episodes, which depend on nothing but the parameters, `key` and the agent's id.
+    def play(
+        self,
+        broadcast: Broadcast,
+        agents: Sequence[int],
+        key: int,
+        poisons: Mapping[int, Poison],
+        scaling: Scaling | None,
+    ) -> Episodes:
+        """Play each agent's episodes, which depend on nothing but the broadcast, `key` and the agent's id.
 
-        `conduct` names how some agents misbehave. The result is valid until this thread plays again.
+        An engine poisons observations and actions, and not rewards. The result is valid until this thread plays again.
         """
 
     def gradients(self, parameters: np.ndarray, episodes: Episodes) -> np.ndarray:

@@ -12,6 +12,8 @@ from sb3_frl.rollouts.episodes import Episodes
 
 class Estimator:
     min_batch_size: ClassVar[int] = 1
+    #: Whether the weights are the same in any unit of reward.
+    scale_free: ClassVar[bool] = False
 
     def __call__(self, episodes: Episodes, gamma: float) -> None:
         returns.reward_to_go(episodes.buffer, episodes.n_times, episodes.width, episodes.lengths, gamma)
@@ -44,6 +46,8 @@ class Gpomdp(Estimator):
 class Whitened(Estimator):
     """Reward-to-go standardised within each episode, over the agent's steps, as in Fan's code."""
 
+    scale_free = True
+
     def weigh(self, episodes: Episodes) -> None:
         scales = np.zeros(episodes.width, np.float32)
         episodes.by_agent(scales)[...] = 1 / episodes.by_agent(episodes.lengths).sum(axis=1, keepdims=True)
@@ -63,6 +67,7 @@ class Baseline(Estimator):
     """
 
     min_batch_size = 2
+    scale_free = True
 
     def weigh(self, episodes: Episodes) -> None:
         _standardise_times(episodes, 0.0)
@@ -80,6 +85,7 @@ class Damped(Estimator):
     floor: NonNegativeFloat = 0.2
 
     min_batch_size = 2
+    scale_free = True
 
     def weigh(self, episodes: Episodes) -> None:
         _standardise_times(episodes, self.floor)

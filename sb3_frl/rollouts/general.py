@@ -3,24 +3,31 @@
 The episodes of a block of agents advance in lock step, with one forward pass for each step.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_frl import limits, rng
-from sb3_frl.federation.messages import Broadcast
+from sb3_frl.attacks.poison import Poison
+from sb3_frl.federation.messages import Broadcast, Scaling
 from sb3_frl.kernels.simd import LANES
-from sb3_frl.policies.isolation import unvalidated
+from sb3_frl.policies import normalization
+from sb3_frl.policies.isolation import seeded, unvalidated
+from sb3_frl.policies.normalization import Observations
+from sb3_frl.rollouts.cache import EnvCache
 from sb3_frl.rollouts.episodes import EnvError, Episodes, padded
 from sb3_frl.rollouts.network import Network
-from sb3_frl.rollouts.pools import EnvpoolPool, GymPool, Observations, Pool, Stock, VecPool, join, select
-from sb3_frl.rollouts.sampling import make_sampler
-from sb3_frl.rollouts.sites import Site
+from sb3_frl.rollouts.pools import EnvpoolPool, GymPool, Pool, VecPool, join, select
+from sb3_frl.rollouts.sampling import Sampler, make_sampler
+from sb3_frl.sources.base import EnvSource
+from sb3_frl.sources.probing import Behaviour
+from sb3_frl.sources.vectorized import VecEnvSource
 
 _BLOCK_EPISODES = 64
 _NOISE_STEPS = 128
@@ -47,55 +54,117 @@ class _Log:
     reported: dict[int, float] = field(default_factory=dict)
 
 
+class _Poisoner:
+    """Poisons the observations and actions of some of a pool's episodes."""
+
+    def __init__(self, poisons: Sequence[Poison | None], keys: Sequence[int], sampler: Sampler) -> None:
+        self._poisons, self._sampler = [poison or Poison() for poison in poisons], sampler
+        self._generators = [rng.generator(key, "poison") for key in keys]
+        self._random, self._zero = (np.array([p.actions == name for p in self._poisons]) for name in ("random", "zero"))
+        self._sees = any(poison.observations for poison in self._poisons)
+        self._calls = np.array([callable(poison.actions) for poison in self._poisons])
+
+    def observations(self, observations: Observations, running: np.ndarray) -> Observations:
+        if not self._sees:
+            return observations
+        seen = []
+        for position, episode in enumerate(running):
+            change, observation = self._poisons[episode].observations, select(observations, position)
+            seen.append(change(observation, self._generators[episode]) if change else observation)
+        return join(seen, np.array)
+
+    def change_actions(self, actions: np.ndarray, draws: np.ndarray, running: np.ndarray) -> None:
+        sampler, random = self._sampler, self._random[running]
+        actions[random] = sampler.uniform(draws[random])
+        actions[self._zero[running]] = sampler.constant()
+        for position in np.flatnonzero(self._calls[running]):
+            episode, own = running[position], sampler.for_env(actions[position : position + 1])[0]
+            actions[position] = sampler.from_env(self._poisons[episode].actions(own, self._generators[episode]))
+
+
 class GeneralEngine:
     def __init__(
-        self, policy: ActorCriticPolicy, sites: Mapping[int, Site], horizon: int | None, envpool: bool
+        self, policy: ActorCriticPolicy, sources: Mapping[int, EnvSource], horizon: int | None, envpool: bool
     ) -> None:
         self._network, self._sampler = Network(policy), make_sampler(policy.action_space)
-        self._sites, self._horizon, self._envpool = sites, horizon, envpool
-        self._stock = Stock()
-        self._copies_only = all(site.build is not None for site in sites.values())
+        self._vector_parts = normalization.vector_parts(policy.observation_space)
+        self._sources, self._horizon, self._envpool = sources, horizon, envpool
+        self._cache = EnvCache()
+        self._copies_only = all(source.can_copy for source in sources.values())
+        self._one_env = len({source.origin for source in sources.values()}) == 1
 
     def agents_per_block(self, batch_size: int) -> int:
+        first = next(iter(self._sources.values()))
+        if isinstance(first, VecEnvSource) and first.column is not None:
+            return first.env.num_envs
         if not (self._network.rows_are_independent and self._copies_only):
             return 1
         return max(1, _BLOCK_EPISODES * (2 if self._envpool else 1) // batch_size)
 
-    def _pools(self, agents: Sequence[int], batch_size: int, key: int) -> Iterator[tuple[Pool, np.ndarray]]:
-        """Pools and the episodes that each plays. An env that cannot be copied plays them in turn."""
-        owners = np.repeat(agents, batch_size).tolist()
-        site, numbers = self._sites[agents[0]], np.arange(len(owners))
+    def _behaviour(self, agent: int) -> Behaviour:
+        try:
+            return self._sources[agent].behaviour
+        except Exception as error:
+            raise EnvError(agent) from error
+
+    def _pools(self, owners: np.ndarray, numbers: np.ndarray, key: int) -> Iterator[tuple[Pool, np.ndarray]]:
+        """Pools, and which of the episodes with these numbers each plays."""
+        agents = owners[numbers].tolist()
+        source = self._sources[agents[0]]
         if self._envpool:
-            assert site.env_id is not None
-            yield EnvpoolPool(site.env_id), numbers
-        elif site.build is not None:
-            yield GymPool(self._stock.lend([self._sites[owner] for owner in owners], owners), owners), numbers
-        elif isinstance(site.env, VecEnv):
-            act = functools.partial(self._act, rng.generator(key, "idle", agents[0]))
-            for start in range(0, len(numbers), site.env.num_envs):
-                yield VecPool(site.env, agents[0], act), numbers[start : start + site.env.num_envs]
+            assert source.env_id is not None
+            yield EnvpoolPool(source.env_id), numbers
+        elif isinstance(source, VecEnvSource):
+            yield from self._vec_pools(source, agents, numbers, key)
+        elif source.can_copy and not source.behaviour.exclusive:
+            yield GymPool(self._cache.lend([self._sources[agent] for agent in agents], agents), agents), numbers
         else:
-            assert site.env is not None
+            env = self._cache.lend_exclusively(source, agents[0]) if source.can_copy else source.env
+            assert isinstance(env, gym.Env)
             for number in numbers:
-                yield GymPool([site.env], owners), numbers[number : number + 1]
+                yield GymPool([env], agents), np.array([number])
+
+    def _vec_pools(
+        self, source: VecEnvSource, agents: list[int], numbers: np.ndarray, key: int
+    ) -> Iterator[tuple[Pool, np.ndarray]]:
+        """In each pool, every env plays the next of its own agent's episodes."""
+        width, act = source.env.num_envs, functools.partial(self._act, rng.generator(key, "idle", agents[0]))
+        queues: dict[int, list[int]] = {}
+        for position, agent in enumerate(agents):
+            column = getattr(self._sources[agent], "column", None)
+            queues.setdefault(position % width if column is None else column, []).append(numbers[position])
+        for turn in range(max(map(len, queues.values()))):
+            columns = sorted(column for column, queue in queues.items() if turn < len(queue))
+            pool = VecPool(source.env, np.array(columns), agents[0], rng.seed(key, agents[0], turn), act)
+            yield pool, np.array([queues[column][turn] for column in columns])
 
     def _act(self, generator: np.random.Generator, observations: Observations) -> np.ndarray:
         outputs, deviation = self._network.outputs(observations)
         noise = self._sampler.noise(generator, len(outputs))
         return self._sampler.for_env(self._sampler.sample(outputs, deviation, noise))
 
-    def play(self, broadcast: Broadcast, agents: Sequence[int], key: int, conduct: Mapping[int, str]) -> Episodes:
+    def play(
+        self,
+        broadcast: Broadcast,
+        agents: Sequence[int],
+        key: int,
+        poisons: Mapping[int, Poison],
+        scaling: Scaling | None,
+    ) -> Episodes:
         size, log = broadcast.batch_size, _Log()
         keys = [rng.key(key, agent, episode) for agent in agents for episode in range(size)]
-        conducts = np.repeat([conduct.get(agent, "") for agent in agents], size)
-        endless = any(self._sites[agent].facts.time_limit is None for agent in agents)
-        self._network.load(broadcast.parameters, broadcast.constants)
+        owners = np.repeat(agents, size)
+        self._network.receive(broadcast)
         try:
-            with unvalidated(), np.errstate(over="ignore", invalid="ignore"):
-                for pool, numbers in self._pools(agents, size, key):
-                    self._run(pool, numbers, [keys[number] for number in numbers], conducts[numbers], endless, log)
+            behaviours = [self._behaviour(agent) for agent in agents]
+            in_turn = any(behaviour.exclusive or behaviour.uses_global_generators for behaviour in behaviours)
+            for part in np.split(np.arange(len(owners)), len(agents) if in_turn else 1):
+                generators = seeded(rng.seed(key, "global", owners[part[0]])) if in_turn else contextlib.nullcontext()
+                with generators, unvalidated(), np.errstate(over="ignore", invalid="ignore"):
+                    for pool, numbers in self._pools(owners, part, key):
+                        self._run(pool, numbers, [keys[number] for number in numbers], owners, poisons, log)
         except EnvError as error:
-            self._stock.discard(self._sites[error.agent], error.agent)
+            self._cache.discard(self._sources[error.agent], error.agent)
             raise
 
         numbers = np.concatenate(log.episodes)
@@ -108,29 +177,49 @@ class GeneralEngine:
         returns = np.bincount(numbers, rewards)
         returns[list(log.reported)] = list(log.reported.values())
         tape = Tape(join(log.observations), np.concatenate(log.actions), times, numbers)
-        return Episodes(agents, size, buffer, lengths, returns, n_times, width, tape)
+        moments = None
+        if scaling is not None:
+            samples, block = normalization.features(tape.observations, self._vector_parts), numbers // size
+            moments = np.array([normalization.moments(samples[block == index]) for index in range(len(agents))])
+        return Episodes(agents, size, buffer, lengths, returns, n_times, width, tape, moments)
+
+    def _refuse_endless(self, agents: Sequence[int]) -> None:
+        for agent in agents:
+            if self._horizon is None and self._sources[agent].info.time_limit is None:
+                error = ValueError(
+                    f"An episode has not ended after {limits.ENDLESS_EPISODE:,} steps, and the env has no time limit. "
+                    "FedPG learns from whole episodes: pass horizon=<the most steps of one>, or wrap the env in "
+                    "TimeLimit"
+                )
+                if self._one_env:
+                    raise error
+                raise EnvError(agent) from error
 
     def _run(
-        self, pool: Pool, numbers: np.ndarray, keys: list[int], conducts: np.ndarray, endless: bool, log: _Log
+        self,
+        pool: Pool,
+        numbers: np.ndarray,
+        keys: list[int],
+        owners: np.ndarray,
+        poisons: Mapping[int, Poison],
+        log: _Log,
     ) -> None:
         sampler, generators = self._sampler, [np.random.default_rng(key) for key in keys]
-        random, constant = conducts == "random_action", conducts == "constant_action"
-        misbehaves = random.any() or constant.any()
+        own_poisons = [poisons.get(agent) for agent in owners[numbers].tolist()]
+        poisoner = _Poisoner(own_poisons, keys, sampler) if any(own_poisons) else None
         running, observations = np.arange(len(keys)), pool.reset([key >> 33 for key in keys])
         t = 0
         while len(running) and t != self._horizon:
-            if t == limits.ENDLESS_EPISODE and endless and self._horizon is None:
-                raise ValueError(
-                    f"An episode has not ended after {t:,} steps, and the env has no time limit. FedPG learns from "
-                    "whole episodes: pass horizon=<the most steps of one>, or wrap the env in TimeLimit"
-                )
+            if t == limits.ENDLESS_EPISODE:
+                self._refuse_endless(owners[numbers].tolist())
+            if poisoner:
+                observations = poisoner.observations(observations, running)
             if t % _NOISE_STEPS == 0:
                 noise = np.stack([sampler.noise(generators[index], _NOISE_STEPS) for index in running], axis=1)
             draws = noise[t % _NOISE_STEPS]
             actions = sampler.sample(*self._network.outputs(observations), draws)
-            if misbehaves:
-                actions[random[running]] = sampler.uniform(draws[random[running]])
-                actions[constant[running]] = sampler.constant()
+            if poisoner:
+                poisoner.change_actions(actions, draws, running)
             log.observations.append(observations)
             log.actions.append(actions)
             log.episodes.append(numbers)
@@ -175,4 +264,4 @@ class GeneralEngine:
             self._network.gradient(observations, actions, np.arange(1), np.ones(1, np.float32))
 
     def close(self) -> None:
-        self._stock.close()
+        self._cache.close()

@@ -1,5 +1,6 @@
 """The policy as the general engine uses it: outputs to sample from, and log-probabilities to differentiate."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,22 +9,24 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_frl.errors import NotCompilableError
+from sb3_frl.federation.messages import Broadcast
 from sb3_frl.policies.mlp import Mlp, as_mlp
+from sb3_frl.policies.normalization import Observations, PolicyScaling, scaled
 from sb3_frl.policies.vectors import Flat, split
-from sb3_frl.rollouts.pools import Observations, select
+from sb3_frl.rollouts.pools import select
 
 #: Observation values in one backward pass, which bounds the memory that images need.
 _CHUNK_VALUES = 1 << 21
 _CHUNK_STEPS = 4096
 
 
-def trainable_mlp(policy: ActorCriticPolicy, learning: Flat) -> Mlp | str:
-    """The policy's layout if the kernels can run it from the broadcast's vector, or the reason why not."""
-    found = as_mlp(policy)
-    if isinstance(found, str):
-        return found
-    same = [id(tensor) for tensor in found[1].tensors] == [id(tensor) for tensor in learning.tensors]
-    return found[0] if same else "some of the policy's parameters are frozen"
+def trainable_mlp(policy: ActorCriticPolicy, learning: Flat) -> Mlp:
+    """The policy's layout. Raises `NotCompilableError` unless the kernels can run it from the broadcast's vector."""
+    mlp, flat = as_mlp(policy)
+    if list(map(id, flat.tensors)) != list(map(id, learning.tensors)):
+        raise NotCompilableError("some of the policy's parameters are frozen")
+    return mlp
 
 
 class Network:
@@ -32,8 +35,10 @@ class Network:
     def __init__(self, policy: ActorCriticPolicy) -> None:
         self._policy = policy
         self._learning, self._constants = split(policy)
-        mlp = trainable_mlp(policy, self._learning)
-        self._mlp = None if isinstance(mlp, str) else mlp
+        self._policy_scaling, self._mlp = PolicyScaling(policy), None
+        self._scaling = self._policy_scaling.read()[0]
+        with contextlib.suppress(NotCompilableError):
+            self._mlp = trainable_mlp(policy, self._learning)
         self._discrete = isinstance(policy.action_space, spaces.Discrete)
         self._gaussian = isinstance(policy.action_space, spaces.Box)
         n_values = spaces.flatdim(policy.observation_space)
@@ -48,11 +53,15 @@ class Network:
         """Whether a row's outputs are the same bits in any batch. Torch does not promise that."""
         return self._mlp is not None
 
-    def load(self, parameters: np.ndarray, constants: np.ndarray | None = None) -> None:
+    def receive(self, broadcast: Broadcast) -> None:
+        self._constants.write(broadcast.constants)
+        self._policy_scaling.write(broadcast.scaling)
+        self._scaling = broadcast.scaling
+        self.load(broadcast.parameters)
+
+    def load(self, parameters: np.ndarray) -> None:
         self._parameters = parameters
         self._learning.write(parameters)
-        if constants is not None:
-            self._constants.write(constants)
         self._deviation = np.exp(parameters[: self._mlp.n_outputs]) if self._mlp and self._gaussian else None
 
     def outputs(self, observations: Observations) -> tuple[np.ndarray, np.ndarray | None]:
@@ -60,6 +69,7 @@ class Network:
         if self._mlp is not None:
             assert isinstance(observations, np.ndarray)
             inputs = observations.astype(np.float32, copy=False).reshape(len(observations), -1)
+            inputs = scaled(inputs, self._scaling) if len(self._scaling) else inputs
             return self._mlp.outputs(self._parameters, inputs), self._deviation
         with th.no_grad():
             law: Any = self._policy.get_distribution(self._policy.obs_to_tensor(observations)[0]).distribution

@@ -1,20 +1,16 @@
 """Pools: environments that play a set of episodes in lock step."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_frl.rollouts.copying import Tally
+from sb3_frl.policies.normalization import Observations
 from sb3_frl.rollouts.episodes import EnvError
-from sb3_frl.rollouts.inspection import BOOKKEEPING, layers
-from sb3_frl.rollouts.sites import Site
 
-Observations = np.ndarray | dict[str, np.ndarray]
+_NUMBERS = (float, int, np.floating)
 
 
 def select(observations: Observations, index: Any) -> Observations:
@@ -50,10 +46,54 @@ def _reported(info: dict[str, Any]) -> float | None:
     return episode.get("r") if isinstance(episode, dict) else None
 
 
+def _fits(observations: Observations, space: gym.Space) -> bool:
+    if isinstance(space, gym.spaces.Dict):
+        return isinstance(observations, dict) and all(_fits(observations[key], part) for key, part in space.items())
+    return (
+        isinstance(observations, np.ndarray)
+        and observations.shape[1:] == space.shape
+        and observations.dtype.kind in "biuf"
+    )
+
+
+def stack(observations: Sequence[Any], space: gym.Space) -> Observations:
+    """The observations as one batch. Raises ValueError unless each is numbers of the space's shape."""
+    try:
+        batch = join(observations, np.array)
+        if _fits(batch, space):
+            return batch
+    except (ValueError, TypeError, LookupError):
+        pass
+    shown = (
+        f"of shape {observations[0].shape}" if isinstance(observations[0], np.ndarray) else f"{observations[0]!r:.80}"
+    )
+    raise ValueError(f"the observation {shown} does not fit {space}")
+
+
+def as_reward(reward: Any) -> float:
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ValueError(f"the reward {reward!r:.80} is not one number: wrap the env in TransformReward")
+    return float(array.item())
+
+
 class GymPool:
+    """An env that raises, or gives what does not fit its spaces, is its owner's fault."""
+
     def __init__(self, envs: Sequence[gym.Env], owners: Sequence[int]) -> None:
-        self._envs, self._owners = envs, owners
+        self._envs, self._owners, self._space = envs, owners, envs[0].observation_space
         self._steps = [env.step for env in envs]
+
+    def _stacked(self, observations: list[Any], running: Iterable[int]) -> Observations:
+        try:
+            return stack(observations, self._space)
+        except ValueError:
+            for episode, observation in zip(running, observations, strict=False):
+                try:
+                    stack([observation], self._space)
+                except ValueError as error:
+                    raise EnvError(self._owners[episode]) from error
+            raise
 
     def reset(self, seeds: Sequence[int]) -> Observations:
         observations = []
@@ -62,7 +102,7 @@ class GymPool:
                 observations.append(env.reset(seed=seed)[0])
         except Exception as error:
             raise EnvError(self._owners[len(observations)]) from error
-        return join(observations, np.array)
+        return self._stacked(observations, range(len(seeds)))
 
     def step(self, running: np.ndarray, actions: np.ndarray) -> Stepped:
         observations: list[Any] = []
@@ -74,11 +114,11 @@ class GymPool:
                 if terminated or truncated:
                     ended.append(len(rewards))
                     reported.append(_reported(info))
-                rewards.append(reward)
+                rewards.append(reward if isinstance(reward, _NUMBERS) else as_reward(reward))
                 observations.append(observation)
         except Exception as error:
             raise EnvError(self._owners[running[len(observations)]]) from error
-        return Stepped(join(observations, np.array), rewards, ended, reported)
+        return Stepped(self._stacked(observations, running), rewards, ended, reported)
 
 
 class VecPool:
@@ -88,29 +128,33 @@ class VecPool:
     that the policy would not do. Their steps are not used.
     """
 
-    def __init__(self, venv: VecEnv, owner: int, act: Callable[[Observations], np.ndarray]) -> None:
+    def __init__(
+        self, venv: VecEnv, columns: np.ndarray, owner: int, seed: int, act: Callable[[Observations], np.ndarray]
+    ) -> None:
+        """:param columns: The env that plays each episode."""
         self._venv: Any = venv
-        self._owner, self._act = owner, act
+        self._columns, self._owner, self._seed, self._act = columns, owner, seed, act
 
     def reset(self, seeds: Sequence[int]) -> Observations:
         try:
-            self._venv.seed(seeds[0])
+            self._venv.seed(self._seed)
             self._observations = self._venv.reset()
         except Exception as error:
             raise EnvError(self._owner) from error
-        return select(self._observations, np.arange(len(seeds)))
+        return select(self._observations, self._columns)
 
     def step(self, running: np.ndarray, actions: np.ndarray) -> Stepped:
-        if len(running) < self._venv.num_envs:
+        columns = self._columns[running]
+        if len(columns) < self._venv.num_envs:
             chosen, actions = actions, self._act(self._observations)
-            actions[running] = chosen
+            actions[columns] = chosen
         try:
             self._observations, rewards, dones, infos = self._venv.step(actions)
         except Exception as error:
             raise EnvError(self._owner) from error
-        ended = np.flatnonzero(dones[running]).tolist()
-        reported = [_reported(infos[running[position]]) for position in ended]
-        return Stepped(select(self._observations, running), rewards[running], ended, reported)
+        ended = np.flatnonzero(dones[columns]).tolist()
+        reported = [_reported(infos[columns[position]]) for position in ended]
+        return Stepped(select(self._observations, columns), rewards[columns], ended, reported)
 
 
 class EnvpoolPool:
@@ -129,53 +173,3 @@ class EnvpoolPool:
         observations, rewards, terminated, truncated, _ = self._pool.step(actions, running.astype(np.int32))
         ended = np.flatnonzero(terminated | truncated).tolist()
         return Stepped(observations, rewards, ended, [None] * len(ended))
-
-
-def lean(env: gym.Env) -> gym.Env:
-    """A copy without the layers that only check or keep a history."""
-    for layer in reversed(layers(env)[:-1]):
-        if type(layer.env) in BOOKKEEPING:
-            layer.env = layer.env.env
-        elif type(layer.env) is Monitor:
-            layer.env = Tally(layer.env.env)
-    return Tally(env.env) if type(env) is Monitor else env
-
-
-class Stock:
-    """The copies that one process keeps. Agents share those of a memoryless site, and own all others."""
-
-    def __init__(self) -> None:
-        self._shelves: dict[Any, list[gym.Env]] = {}
-
-    def lend(self, sites: Sequence[Site], owners: Sequence[int]) -> list[gym.Env]:
-        """A different env for each entry."""
-        envs, used = [], dict.fromkeys(map(self._shelf, sites, owners), 0)
-        for site, owner in zip(sites, owners, strict=True):
-            assert site.build is not None
-            name = self._shelf(site, owner)
-            shelf = self._shelves.setdefault(name, [])
-            if used[name] == len(shelf):
-                try:
-                    shelf.append(lean(site.build()))
-                except Exception as error:
-                    raise EnvError(owner) from error
-            envs.append(shelf[used[name]])
-            used[name] += 1
-        return envs
-
-    @staticmethod
-    def _shelf(site: Site, owner: int) -> Any:
-        return site if site.facts.memoryless else owner
-
-    def discard(self, site: Site, owner: int) -> None:
-        """Close the copies that this agent uses, so that it gets new ones."""
-        self._close(self._shelf(site, owner))
-
-    def close(self) -> None:
-        for name in list(self._shelves):
-            self._close(name)
-
-    def _close(self, name: Any) -> None:
-        for env in self._shelves.pop(name, []):
-            with contextlib.suppress(Exception):  # it may be the env that just failed
-                env.close()

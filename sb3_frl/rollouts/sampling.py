@@ -28,6 +28,10 @@ class Sampler:
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         return actions.reshape(len(actions), *self.space.shape or ()).astype(self.space.dtype)
 
+    def from_env(self, action: np.ndarray) -> np.ndarray:
+        """One action, as the env takes it, in the form that is recorded."""
+        return np.ravel(np.asarray(action) - getattr(self.space, "start", 0))
+
 
 class _Categorical(Sampler):
     def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:

@@ -17,7 +17,7 @@ from sb3_frl import limits
 from sb3_frl.storage.files import write_atomically
 from sb3_frl.version import VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 File = str | os.PathLike | io.BufferedIOBase
 

@@ -100,6 +100,11 @@ def encode_entries(entries: Mapping[str, Any]) -> dict[str, Any]:
     return encoded
 
 
+def pickled(encoded: Mapping[str, Any]) -> set[str]:
+    """The names of the entries that are not built in."""
+    return {name for name, value in encoded.items() if isinstance(value, dict) and value.get(_TAG) == "pickle"}
+
+
 def decode_entries(encoded: Mapping[str, Any], replacements: Mapping[str, Any], allow_pickle: bool) -> dict[str, Any]:
     """Decode the entries, taking from `replacements` those that it has."""
     entries = {}

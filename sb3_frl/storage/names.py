@@ -10,6 +10,7 @@ from stable_baselines3.td3 import policies as td3
 from torch import nn
 
 from sb3_frl import policies
+from sb3_frl.policies.normalization import NormalizingExtractor
 from sb3_frl.registry import unknown
 
 
@@ -25,6 +26,7 @@ CLASSES: dict[str, type] = {
     **_subclasses(th.optim, th.optim.Optimizer, "optim."),
     "RMSpropTFLike": RMSpropTFLike,
     **_subclasses(torch_layers, torch_layers.BaseFeaturesExtractor),
+    "NormalizingExtractor": NormalizingExtractor,
     **_subclasses(buffers, buffers.BaseBuffer),
     **_subclasses(actor_critics, actor_critics.BasePolicy),
     **{

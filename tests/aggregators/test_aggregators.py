@@ -11,7 +11,7 @@ from sklearn.cluster import HDBSCAN
 
 from sb3_frl import aggregate, geometry, register_aggregator
 from sb3_frl.aggregators import AGGREGATORS, DEFAULT_AGGREGATOR, make_pipeline
-from sb3_frl.aggregators.base import Context, Rule
+from sb3_frl.aggregators.base import Round, Rule
 from sb3_frl.kernels import threads
 
 RULES = [name for name, cls in AGGREGATORS.built_in.items() if issubclass(cls, Rule)]
@@ -118,10 +118,12 @@ def test_krum_family_matches_the_definitions(rows, data):
 def test_mda_finds_the_least_diameter_of_all_subsets(rows, data):
     n = len(rows)
     c = data.draw(st.integers(0, (n - 1) // 2))
-    result = make_pipeline("mda", {"max_byzantine": c})(rows, Context())
-    assert result.kept.sum() == n - c
-    assert pdist(rows[result.kept]).max() == min(pdist(subset).max() for subset in itertools.combinations(rows, n - c))
-    close(result.update, rows[result.kept].mean(axis=0))
+    result = make_pipeline("mda", {"max_byzantine": c})(rows, Round())
+    assert result.weights.sum() == n - c
+    assert pdist(rows[result.weights]).max() == min(
+        pdist(subset).max() for subset in itertools.combinations(rows, n - c)
+    )
+    close(result.update, rows[result.weights].mean(axis=0))
 
 
 def test_mda_searches_14_million_subsets():

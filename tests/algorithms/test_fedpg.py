@@ -84,13 +84,13 @@ def test_the_default_momentum_rises_only_with_the_default_rate(rate, round_, bet
 )
 def test_the_servers_steps_are_torchs_adam(options):
     model = small(learning_rate=0.02, policy_kwargs={"net_arch": [8], "optimizer_kwargs": options})
-    (learner,) = model._federation.learners
+    (learner,), (broadcast,) = model.learners, model.broadcast()
     reference = th.tensor(learner.parameters(), requires_grad=True)
     optimizer = th.optim.Adam([reference], 0.02, **options)
     for direction in np.random.default_rng(0).normal(size=(20, len(reference))):
         reference.grad = th.tensor(-direction, dtype=th.float32)
         optimizer.step()
-        assert learner.ascend(direction, 1.0)
+        assert learner.ascend(direction, broadcast)
     np.testing.assert_allclose(learner.parameters(), reference.detach(), atol=1e-6)
     th.testing.assert_close(model.policy.optimizer.state_dict()["state"], optimizer.state_dict()["state"])
 
@@ -98,9 +98,9 @@ def test_the_servers_steps_are_torchs_adam(options):
         np.full_like(learner.parameters(), 3.4e38),
         copy.deepcopy(model.policy.optimizer.state_dict()["state"]),
     )
-    learner.learning.write(before)
+    learner.flat.write(before)
     model.learning_rate = 1e38
-    assert not learner.ascend(np.full(len(before), 10.0), 1.0)
+    assert not learner.ascend(np.full(len(before), 10.0), broadcast)
     assert np.array_equal(learner.parameters(), before)
     th.testing.assert_close(model.policy.optimizer.state_dict()["state"], state, rtol=0, atol=0)
 
@@ -111,13 +111,13 @@ def test_the_servers_correction_matches_autograd(engine, ratio):
     model = small(
         engine=engine, server_step="scsg", estimator="whitened", policy_kwargs={"net_arch": [8], "uniform_init": True}
     )
-    server, (broadcast,) = model._make_server(model._sites[:1]), model.broadcast()
+    server, (broadcast,) = model.environment.server_agent(), model.broadcast()
     start = broadcast.parameters + np.random.default_rng(0).normal(0, 0.05, len(broadcast.parameters)).astype("f")
     correction = server.correction(broadcast, start, 1, ratio == "episode")
 
-    episodes = server._play(broadcast, "server step 1")[0]
+    episodes = server._episodes(broadcast, "server step 1")[0]
     if engine == "compiled":
-        (observations, actions), (times, columns) = server.team.engine.steps(episodes), episodes.alive().nonzero()
+        (observations, actions), (times, columns) = server.program.engine.steps(episodes), episodes.alive().nonzero()
     else:
         observations, actions, times, columns = episodes.tape
 
@@ -139,7 +139,7 @@ def test_the_servers_correction_matches_autograd(engine, ratio):
 
 def reports(model, n_rounds):
     model.n_rounds = 1
-    return [model.learn()._report for _ in range(n_rounds)]
+    return [model.learn().last_report for _ in range(n_rounds)]
 
 
 def test_scsg_takes_a_geometric_number_of_steps_and_counts_the_servers_env_steps():
@@ -173,7 +173,9 @@ def test_the_server_uses_its_own_env_and_warns_when_the_filter_keeps_nobody():
 
 
 def test_fans_batch_size_varies_over_its_whole_range():
-    sizes = {len(report.groups[0].replies[0].lengths) for report in reports(small(batch_size=(3, 6), horizon=2), 19)}
+    sizes = {
+        np.count_nonzero(report.groups[0].lengths[0]) for report in reports(small(batch_size=(3, 6), horizon=2), 19)
+    }
     assert sizes == {3, 4, 5, 6}
 
 
@@ -243,7 +245,7 @@ def test_budgets_end_with_the_round_that_reaches_them():
 
 
 def test_only_a_sample_of_agents_takes_part():
-    invited = [report.inbox.broadcasts[0].agents for report in reports(small(n_agents=10, participation=0.4), 12)]
+    invited = [report.groups[0].replied for report in reports(small(n_agents=10, participation=0.4), 12)]
     assert {len(agents) for agents in invited} == {4}
     assert set().union(*invited) == set(range(10))
 
@@ -425,15 +427,15 @@ def test_a_configs_constants_apply_whenever_their_rule_or_attack_is_chosen():
     model = FedPG.from_config(
         "fang2025", "CartPole-v1", aggregator="FedPG-BR", attack="normalized", attack_kwargs={"perturbation": "uv"}
     )
-    server = model._federation
-    assert (server.pipeline.rule.sigma, type(server.server_step).__name__, server.server_step.batch_size) == (
+    server = model.server
+    assert (server.groups[0].pipeline.rule.sigma, type(server.step).__name__, server.step.batch_size) == (
         0.06,
         "Scsg",
         4,
     )
     assert (server.adversary.attack.search, server.adversary.attack.perturbation) == ("paper", "uv")
-    other = FedPG.from_config("fan2021", "CartPole-v1", aggregator="trimmed_mean", attack="trim")._federation
-    assert (other.pipeline.max_byzantine(10), type(other.server_step).__name__) == (3, "Plain")
+    other = FedPG.from_config("fan2021", "CartPole-v1", aggregator="trimmed_mean", attack="trim").server
+    assert (other.groups[0].pipeline.max_byzantine(10), type(other.step).__name__) == (3, "Plain")
 
 
 @pytest.mark.parametrize("name", ["fang2025", "fan2021", "fedpg"])

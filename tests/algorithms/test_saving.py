@@ -125,7 +125,7 @@ def test_bad_files_get_one_line_errors():
     small().save("model")
     Path("cut.zip").write_bytes(Path("model.zip").read_bytes()[:-300])
     PPO("MlpPolicy", "CartPole-v1").save("ppo")
-    newer = edited("model.zip", "data", lambda data: json.dumps(json.loads(data) | {"format_version": 2}))
+    newer = edited("model.zip", "data", lambda data: json.dumps(json.loads(data) | {"format_version": 99}))
     cases = [
         (FedPG, "cut", "truncated"),
         (FedPG, newer, "upgrade sb3-frl"),

@@ -119,7 +119,7 @@ def test_a_change_that_a_callback_makes_to_the_env_is_followed():
         return True
 
     model = small(estimator="gpomdp").learn(callback=curriculum)
-    assert model._report.groups[0].n_steps == 6 * 4
+    assert model.last_report.groups[0].n_steps == 6 * 4
 
 
 @pytest.mark.parametrize("engine", ["compiled", "general"])
@@ -147,27 +147,7 @@ def test_vec_env_wrappers_are_honoured():
     venv.close()
 
 
-def test_envs_that_wait_for_the_others_still_follow_the_policy():
-    small(VecNormalize(make_vec_env("CartPole-v1", 16, monitor_dir="log")), learning_rate=0.0).learn()
-    assert load_results("log").l.median() > 14  # a repeated action ends an episode in about 9 steps
-
-
-def test_vec_normalize_is_trained_used_and_saved_with_the_model():
-    venv = VecNormalize(make_vec_env("CartPole-v1", 4))
-    model = small(venv).learn()
-    assert venv.obs_rms.count > model.num_timesteps
-    assert all(episode["r"] == episode["l"] for episode in model.ep_info_buffer)
-    assert not np.array_equal(
-        weights(model), weights(small(VecNormalize(make_vec_env("CartPole-v1", 4), norm_obs=False)).learn())
-    )
-    model.save("model")
-    resumed = FedPG.load("model", VecNormalize(make_vec_env("CartPole-v1", 4)))
-    assert np.array_equal(weights(resumed.learn()), weights(model.learn()))
-
-
 def test_state_that_would_couple_groups_is_refused():
-    with pytest.raises(ValueError, match="VecNormalize would couple the groups"):
-        small(VecNormalize(make_vec_env("CartPole-v1")), n_groups=2)
     with pytest.raises(ValueError, match="would couple them"):
         small(gym.wrappers.NormalizeObservation(gym.make("CartPole-v1")), n_groups=2)
     assert small(VecNormalize(make_vec_env("CartPole-v1"), training=False), n_groups=2).learn().num_rounds == 2

@@ -8,13 +8,12 @@ from scipy.spatial.distance import cdist, pdist
 
 from sb3_frl import aggregate, geometry, register_attack
 from sb3_frl.aggregators import make_pipeline
-from sb3_frl.aggregators.base import Context
+from sb3_frl.aggregators.base import Round
 from sb3_frl.attacks import ATTACKS, search
-from sb3_frl.federation.adversary import Adversary
-from sb3_frl.federation.groups import deal, place
-from sb3_frl.federation.messages import Broadcast
+from sb3_frl.federation.adversary import Adversary, Target, make_attack
+from sb3_frl.federation.placement import deal, place
 
-FORGING = [name for name, cls in ATTACKS.built_in.items() if cls.conduct is None]
+FORGING = [name for name, cls in ATTACKS.built_in.items() if cls.poison is None]
 
 
 def honest(n=10, d=30, seed=0):
@@ -24,8 +23,9 @@ def honest(n=10, d=30, seed=0):
 
 def attacked(attack, rows, f=3, rule="median", **options):
     rows, bad = rows.copy(), np.arange(len(rows)) < f
-    broadcast = Broadcast(0, 0, tuple(range(len(rows))), np.linspace(-1, 1, rows.shape[1], dtype=np.float32))
-    notes = Adversary(attack, options, range(f)).rewrite(rows, bad, broadcast, make_pipeline(rule), Context(), 0)
+    agents, parameters = np.arange(len(rows)), np.linspace(-1, 1, rows.shape[1], dtype=np.float32)
+    target = Target(Round(0, 0, agents, 0 * agents, parameters), rows, bad, make_pipeline(rule), [], None, None)
+    (notes,) = Adversary(*make_attack(attack, options), lambda _: range(f), 0).rewrite([target], 0)
     return rows, notes
 
 
@@ -143,7 +143,7 @@ def test_the_oracle_knows_the_rules_state_but_not_the_servers_noise():
 
     for rule, foreseen in {"centered_clipping": True, "flame": False}.items():
         model = small(aggregator=rule, attack=spy, n_rounds=3).learn()
-        assert np.array_equal(guesses[-1], model._report.groups[0].aggregate.update) == foreseen
+        assert np.array_equal(guesses[-1], model.last_report.groups[0].update) == foreseen
 
 
 @pytest.mark.parametrize("attack", ["sign_flip", "constant_action"])

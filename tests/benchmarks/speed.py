@@ -239,7 +239,7 @@ def scale():
     header("agents", "ms a round", "of which the default rule", "`nnm` would add", "updates in memory")
     for n_agents in (30, 100, 300, 1000, 3000):
         trained = balancing(n_agents=n_agents)
-        rows = trained._report.groups[0].rows
+        rows = trained.last_report.groups[0].rows
         calls = trained.learn, partial(aggregate, rows), partial(aggregate, rows, ["nnm", "fedavg"])
         times = [best_seconds(call) for call in calls]
         row(f"{n_agents:,}", *(f"{1000 * each:,.1f}" for each in times), f"{rows.nbytes / 2**20:.0f} MB")

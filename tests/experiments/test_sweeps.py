@@ -78,7 +78,7 @@ def test_a_failing_cell_is_recorded_the_rest_go_on_and_an_edited_rule_runs_again
     register_aggregator("fragile", lambda rows: 1 / 0)
     register_aggregator("fatal", lambda rows: os._exit(1))
     rows = run(grid={"aggregator": ["fragile", "fatal", "median"]})
-    assert [row["error"] for row in rows] == ["ZeroDivisionError: division by zero", "The run's process died", None]
+    assert [row["error"] for row in rows] == ["ZeroDivisionError: division by zero", "The run lost its process", None]
     assert "ZeroDivisionError" in report("out").read_text()
     register_aggregator("fragile", lambda rows: rows[0])
     (first,) = run(grid={"aggregator": ["fragile"]})

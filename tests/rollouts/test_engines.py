@@ -14,10 +14,11 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_frl import evaluate, wrappers
-from sb3_frl.agents.team import Job
+from sb3_frl.attacks import ATTACKS
 from sb3_frl.kernels import dynamics
 from sb3_frl.kernels import episodes as kernels
 from sb3_frl.kernels.simd import LANES, load, store
+from sb3_frl.methods.base import Job
 from sb3_frl.rollouts.episodes import Episodes, padded
 from sb3_frl.rollouts.estimators import ESTIMATORS
 from sb3_frl.rollouts.pools import select
@@ -27,15 +28,17 @@ PENDULUM = "InvertedPendulum-v5"
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
 
-def played(model, conduct=None):
+def played(model, attacks=None):
     """The engine, the broadcast, the weighted episodes of all agents, and each step's observation and action."""
-    team, (broadcast,) = model._make_team(model._sites, 0), model.broadcast()
-    agents = broadcast.agents[: team.agents_per_block(broadcast.batch_size)]
-    episodes = team.weighted_episodes(Job(broadcast, agents, conduct or {}))
+    program, (broadcast,) = model.environment.sites.program, model.broadcast()
+    agents = broadcast.agents[: program.agents_per_block(broadcast.batch_size)]
+    episodes = program.weighted_episodes(
+        Job(broadcast, agents, {agent: ATTACKS.built_in[name].poison for agent, name in (attacks or {}).items()})
+    )
     if model.engine_name == "compiled":
-        return team.engine, broadcast, episodes, *team.engine.steps(episodes)
+        return program.engine, broadcast, episodes, *program.engine.steps(episodes)
     order = np.lexsort((episodes.tape.episodes, episodes.tape.times))
-    return team.engine, broadcast, episodes, select(episodes.tape.observations, order), episodes.tape.actions[order]
+    return program.engine, broadcast, episodes, select(episodes.tape.observations, order), episodes.tape.actions[order]
 
 
 def check_against_autograd(model):
@@ -291,7 +294,7 @@ def test_the_seed_decides_every_bit_and_the_number_of_workers_none(env, options)
 @pytest.mark.parametrize("engine", ["compiled", "general"])
 def test_agents_and_rounds_get_different_episodes(engine):
     model = small(engine=engine, n_rounds=1, learning_rate=0.0, momentum=0.0)
-    rows = np.concatenate([model.learn()._report.groups[0].rows for _ in range(2)])
+    rows = np.concatenate([model.learn().last_report.groups[0].rows for _ in range(2)])
     assert len(np.unique(rows, axis=0)) == 12
 
 
@@ -358,7 +361,7 @@ def test_the_compiled_engine_takes_only_what_it_models(env, options):
 def test_the_tightest_time_limit_holds_for_each_site(engine):
     limited = gym.wrappers.TimeLimit(gym.make("CartPole-v1", max_episode_steps=3), 700)
     model = small([limited, "CartPole-v0"], engine=engine, horizon=5, n_rounds=1).learn()
-    assert [reply.lengths.tolist() for reply in model._report.groups[0].replies] == [[3] * 4, [5] * 4]
+    assert model.last_report.groups[0].lengths.tolist() == [[3] * 4, [5] * 4]
     assert model.num_timesteps == 32
 
 

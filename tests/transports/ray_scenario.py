@@ -10,6 +10,7 @@ import numpy as np
 from helpers import failing, federated, small, weights
 
 from sb3_frl import sweep
+from sb3_frl.methods.base import Job
 
 
 def site_only_env():
@@ -32,7 +33,9 @@ def same_parameters(address):
 def message_size(address):
     sites = [lambda limit=limit: gym.make("CartPole-v1", max_episode_steps=limit) for limit in (2, 500)]
     model = small(sites, cluster=address).learn()
-    short, long = model._report.groups[0].replies
+    (sent,) = model.broadcast()
+    replies = model.environment.sites.exchange([Job(sent, sent.agents, {})], print)
+    short, long = sorted(replies, key=lambda reply: reply.agent)
     assert long.n_steps > 3 * short.n_steps
     assert len(pickle.dumps(short)) == len(pickle.dumps(long))
     model.close()
@@ -60,10 +63,10 @@ def faults(cluster, node):
     assert models[1].evaluate_sites(1).min() > 0
 
     def absent(model):
-        return model.learn()._report.inbox.missing
+        return model.learn().last_report.missing
 
     for model in models:
-        ray.kill(model._crew._hosts[-1].actor)
+        ray.kill(model.environment.sites.transport.pool.workers[-1].actor)
         assert absent(model) == [0]
         assert model.faults[-1][1].cause == "lost its process"
         assert absent(model) == []

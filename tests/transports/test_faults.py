@@ -28,25 +28,23 @@ def test_a_faulty_agent_is_left_out_logged_and_restarted(kind, how, cause, n_wor
     if how == "hang":
         model = MAKERS[kind](sites, n_workers=n_workers, n_rounds=1, deadline=6.0).learn()
     switch.touch()
-    assert sorted(model.learn()._report.inbox.replies) == [0, 1, 3, 4]
+    assert model.learn().last_report.groups[0].replied.tolist() == [0, 1, 3, 4]
     ((round_, fault),) = model.faults
     assert (round_, fault.agent) == (1, 2)
     assert cause in fault.cause
     assert f"agent 2 {fault.cause}" in caplog.text
     switch.unlink()
-    assert len(model.learn()._report.inbox.replies) == 5
+    assert len(model.learn().last_report.groups[0].replied) == 5
     assert model.counts["missing"] == 1
 
 
 @pytest.mark.parametrize("kind", MAKERS)
 def test_too_few_agents_stop_training_and_leave_the_model_intact(kind, tmp_path):
     switch = tmp_path / "switch"
-    model = MAKERS[kind](
-        [failing("raise", switch)] + ["CartPole-v1"] * 4, aggregator_kwargs={"max_byzantine": 2}
-    ).learn()
+    model = MAKERS[kind](["CartPole-v1"] * 2 + [failing("raise", switch)] * 3).learn()
     before, steps = weights(model), model.num_timesteps
     switch.touch()
-    with pytest.raises(TooFewAgentsError, match="at most 4 of 5"):
+    with pytest.raises(TooFewAgentsError, match="at most 2 of 5"):
         model.learn()
     assert np.array_equal(before, weights(model))
     assert (model.num_rounds, model.num_timesteps) == (2, steps)

@@ -1,1 +1,0 @@
-"""What an agent does with a broadcast, and where it runs: in this process, in workers or on Ray."""

@@ -1,0 +1,69 @@
+"""Where a model's logs go, and what it warns of."""
+
+import glob
+import os
+import sys
+import warnings
+from pathlib import Path
+
+from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
+from stable_baselines3.common.utils import get_latest_run_id
+
+from sb3_frl.federation.report import RoundReport
+from sb3_frl.federation.server import Server
+
+#: Rounds with a zero aggregate, from the start, after which the user is told that nothing is being learned.
+_STALLED_ROUNDS = 20
+
+
+class RunLog:
+    """One TensorBoard run, which later calls of ``learn()`` go on with."""
+
+    def __init__(self, default_name: str) -> None:
+        self._default_name = default_name
+        self.folder: str | None = None
+        self._logger = Logger(None, [])
+        self._opened_for: tuple[int, str | None] = 0, None
+
+    @property
+    def name(self) -> str:
+        return Path(self.folder).name.rpartition("_")[0] if self.folder else self._default_name
+
+    def open(self, root: str | os.PathLike | None, verbose: int, name: str | None = None, new: bool = False) -> Logger:
+        """Keep the run's folder, unless a new run, another root or another name is asked for."""
+        name = name or self.name
+        if root is None:
+            self.folder = None
+        elif new or not self.folder or name != self.name or Path(self.folder).parent != Path(root):
+            self.folder = str(Path(root, f"{name}_{get_latest_run_id(glob.escape(str(root)), name) + 1}"))
+        if self._opened_for != (verbose, self.folder):
+            self._logger.close()
+            formats: list[KVWriter] = [HumanOutputFormat(sys.stdout)] if verbose else []
+            formats += [TensorBoardOutputFormat(self.folder)] if self.folder else []
+            self._logger, self._opened_for = Logger(self.folder, formats), (verbose, self.folder)
+            if self.folder:
+                self._logger.log(f"Logging to {self.folder}")
+        return self._logger
+
+
+def warn_of_trouble(report: RoundReport, server: Server) -> None:
+    """Python shows each of these once."""
+    action = "used its own gradient" if server.step.needs_env else "took no step"
+    for group in report.groups:
+        if group.step.skipped:
+            warnings.warn("The server skipped a step that would have made the parameters non-finite", stacklevel=2)
+        if group.weights is not None and not group.weights.any():
+            message = f"The aggregator kept no update, so the server {action}. Is sigma too small?"
+            if group.screened.all():
+                message = (
+                    f"Every update of a group was NaN, infinite or huge, so the server {action}. Check the env's "
+                    "observations and rewards, for example with SB3's VecCheckNan"
+                )
+            warnings.warn(message, stacklevel=2)
+        elif group.round + 1 == _STALLED_ROUNDS and not server.groups[group.group].has_moved:
+            warnings.warn(
+                f"The aggregate has been zero in all {_STALLED_ROUNDS} rounds, so nothing is being learned. With "
+                "sparse rewards most agents see no difference between episodes and send zero: raise batch_size, "
+                "shape the reward, or lower max_byzantine",
+                stacklevel=2,
+            )

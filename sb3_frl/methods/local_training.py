@@ -1,0 +1,144 @@
+"""Federated's method: each site trains an SB3 learner, and the server adds the aggregate of their changes."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.utils import FloatSchedule, get_device
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_frl.federation.group import Workload
+from sb3_frl.federation.messages import Broadcast
+from sb3_frl.methods.base import Method, RewardScaling
+from sb3_frl.methods.learners import AveragingLearner
+from sb3_frl.methods.training_program import Recipe, TrainingProgram, TrainingServerAgent
+from sb3_frl.policies.isolation import seeded
+from sb3_frl.policies.spaces import first_value
+from sb3_frl.registry import check_keys, unknown
+from sb3_frl.settings import FederatedSettings, check_policy_kwargs
+from sb3_frl.sources.base import EnvSource, SpacesOnly
+
+ALGORITHMS: dict[str, type[BaseAlgorithm]] = {cls.__name__: cls for cls in (PPO, A2C, SAC, TD3, DDPG, DQN)}
+#: The least steps of a round by default, so that a round's work outweighs its messages.
+DEFAULT_LOCAL_STEPS = 256
+#: Arguments of the algorithm that the federation sets, and those that may also be given directly.
+_RESERVED = {"self", "policy", "env", "seed", "device", "verbose", "tensorboard_log", "_init_setup_model"}
+DIRECT = ("learning_rate", "gamma", "policy_kwargs")
+
+
+def find_algorithm(choice: object) -> type[BaseAlgorithm]:
+    found = ALGORITHMS.get(choice.strip().upper()) if isinstance(choice, str) else choice
+    if not (isinstance(found, type) and issubclass(found, BaseAlgorithm)):
+        raise unknown("algorithm", choice, ALGORITHMS)
+    return found
+
+
+def algorithm_arguments(algorithm: type[BaseAlgorithm]) -> set[str]:
+    """The names that `algorithm_kwargs` may hold. A class that takes any keyword passes it on to its base."""
+    names: set[str] = set()
+    for cls in algorithm.__mro__:
+        parameters = inspect.signature(cls).parameters.values()
+        names |= {each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            break
+    return names - _RESERVED
+
+
+class LocalTraining(Method):
+    settings: FederatedSettings
+    read_by_sites = ("seed", "learning_rate")
+
+    def __init__(
+        self, settings: FederatedSettings, policy: object, observation_space: gym.Space, action_space: gym.Space
+    ) -> None:
+        self.algorithm, given = find_algorithm(settings.algorithm), settings.algorithm_kwargs or {}
+        if not any(each.kind is each.VAR_KEYWORD for each in inspect.signature(self.algorithm).parameters.values()):
+            known = algorithm_arguments(self.algorithm)
+            check_keys(f"{self.algorithm.__name__} argument", given.keys() - _RESERVED, known)
+        if clash := given.keys() & {*_RESERVED, *(name for name in DIRECT if getattr(settings, name) is not None)}:
+            raise ValueError(
+                f"Take {', '.join(sorted(clash))} out of algorithm_kwargs: Federated's own argument sets it"
+            )
+        if first_value(action_space) is not None:
+            raise ValueError(
+                "SB3's algorithms ignore a discrete space's start: wrap the env so that actions count from 0"
+            )
+        policy_class = self._find_policy(policy, self.algorithm.policy_aliases)
+        super().__init__(settings, policy_class, observation_space, action_space, get_device(settings.device))
+        check_policy_kwargs(policy_class, self._recipe().arguments.get("policy_kwargs"))
+
+        with seeded(0):
+            template = self._template()
+        frequency = getattr(template, "train_freq", None)
+        by_steps = frequency and frequency.unit.value == "step"
+        rollout = (frequency.frequency if by_steps else getattr(template, "n_steps", 1)) * settings.envs_per_site  # type: ignore[union-attr]
+        steps = -(-(settings.local_steps or DEFAULT_LOCAL_STEPS) // rollout) * rollout
+        self.workload = Workload(participation=settings.participation, max_episodes=steps, expected_steps=steps)
+        self._first_rate = template.learning_rate
+        self._spare = AveragingLearner(template, self._server_rate)
+
+    def momentum(self, round_: int) -> float:
+        return self.settings.momentum or 0.0
+
+    def site_rate(self, progress_remaining: float) -> float:
+        return FloatSchedule(self._recipe().arguments.get("learning_rate", self._first_rate))(progress_remaining)
+
+    def _server_rate(self, broadcast: Broadcast) -> float:
+        return FloatSchedule(self.settings.server_learning_rate)(broadcast.progress[0])
+
+    def _recipe(self) -> Recipe:
+        direct = {name: value for name in DIRECT if (value := getattr(self.settings, name)) is not None}
+        arguments: dict[str, Any] = (self.settings.algorithm_kwargs or {}) | direct | {"device": self.device}
+        if isinstance(arguments.get("train_freq"), list):
+            arguments["train_freq"] = tuple(arguments["train_freq"])
+        return Recipe(self.algorithm, self.policy_class, arguments, self.settings.normalize_observations)
+
+    def _template(self) -> BaseAlgorithm:
+        """A learner that is only there for its networks."""
+        small = {"buffer_size": 1} if issubclass(self.algorithm, OffPolicyAlgorithm) else {}
+        stand_in = functools.partial(SpacesOnly, self.observation_space, self.action_space)
+        try:
+            return self._recipe().build(DummyVecEnv([stand_in] * self.settings.envs_per_site), **small)
+        except AssertionError as error:
+            raise ValueError(f"{self.algorithm.__name__} cannot run this: {error}") from None
+
+    def make_learner(self) -> AveragingLearner:
+        return AveragingLearner(self._template(), self._server_rate)
+
+    def make_program(
+        self, sources: Mapping[int, EnvSource], seed: int, rewards: RewardScaling = None
+    ) -> TrainingProgram:
+        unique = [source for source in sources.values() if not source.can_copy]
+        for source in unique:
+            if (
+                isinstance(source.env, VecEnv)
+                or unique.count(source) > 1
+                or (source.behaviour.exclusive and sources.keys() - {0})
+            ):
+                raise ValueError(
+                    f"Each learner needs an env of its own, but this one cannot be copied, because "
+                    f"{source.why_no_copies}: pass a factory, or a list with one factory for each agent"
+                )
+            if self.settings.envs_per_site > 1:
+                raise ValueError(
+                    f"envs_per_site needs copies of an env, but this one cannot be copied, because "
+                    f"{source.why_no_copies}: pass factories"
+                )
+        steps, n_envs = self.workload.expected_steps, self.settings.envs_per_site
+        return TrainingProgram(self._recipe(), sources, local_steps=steps, n_envs=n_envs, seed=seed, rewards=rewards)
+
+    def make_server_agent(
+        self, sources: Mapping[int, EnvSource], seed: int, rewards: RewardScaling = None
+    ) -> TrainingServerAgent:
+        if not sources[0].can_copy and self.settings.server_env is None:
+            raise ValueError("The server's learner needs an env of its own: pass a factory as server_env=")
+        return TrainingServerAgent(self.make_program(sources, seed, rewards), self._policy_for)
+
+    def _policy_for(self, broadcast: Broadcast) -> BasePolicy:
+        return self._spare.replica(broadcast).policy

@@ -1,0 +1,57 @@
+"""The transport over a pool of workers, on this machine or on Ray."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from sb3_frl.federation.messages import Fault, Reply
+from sb3_frl.methods.base import Job, Program, blocks
+from sb3_frl.transports.base import Deliver
+from sb3_frl.transports.pool import Worker, WorkerPool
+
+_LOG = logging.getLogger("sb3_frl")
+
+
+class WorkerTransport:
+    """:param homes: Each agent's worker. An agent that has none may run on any."""
+
+    def __init__(
+        self, program: Program, workers: Sequence[Worker], homes: Mapping[int, int], deadline: float | None
+    ) -> None:
+        self._program, self._homes = program, homes
+        self.pool: WorkerPool[Job, list[Reply | Fault]] = WorkerPool(workers, program, deadline)
+
+    def _blocks(self, jobs: Sequence[Job]) -> Iterator[tuple[int | None, Job]]:
+        """Blocks that any worker may run get smaller towards the end, so that the workers finish together."""
+        left = sum(len(job.agents) for job in jobs)
+        for job in jobs:
+            most, by_home = self._program.agents_per_block(job.broadcast.batch_size), defaultdict(list)
+            for agent in job.agents:
+                by_home[self._homes.get(agent)].append(agent)
+            for home, agents in by_home.items():
+                while agents:
+                    size = most if home is not None else max(1, min(most, left // (len(self.pool.workers) + 1)))
+                    block, agents = agents[:size], agents[size:]
+                    left -= len(block)
+                    yield home, job._replace(agents=tuple(block))
+
+    def exchange(self, jobs: Sequence[Job], deliver: Deliver) -> None:
+        def finished(_: Job, results: list[Reply | Fault]) -> None:
+            for result in results:
+                deliver(result)
+
+        def lost(job: Job, cause: str) -> list[tuple[int | None, Job]]:
+            if len(job.agents) == 1:
+                deliver(Fault(job.agents[0], cause))
+                return []
+            _LOG.warning("The block of agents %s %s: restarting it, one agent at a time", list(job.agents), cause)
+            return [(self._homes.get(job.agents[0]), single) for single in blocks(job, 1)]
+
+        self.pool.run(self._blocks(jobs), finished, lost)
+
+    def replace(self, program: Program) -> None:
+        self._program = program
+        self.pool.replace(program)
+
+    def close(self) -> None:
+        self.pool.close()
