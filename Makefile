@@ -26,6 +26,7 @@ wheel: .venv/.dev
 
 benchmark: .venv/.dev
 	$(BIN)/python tests/benchmarks/speed.py
+	$(BIN)/python tests/benchmarks/envs.py
 
 results: .venv/.dev
 	$(BIN)/python tests/benchmarks/results.py

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from sb3_frl.ensemble.evaluation import EnsembleEvalCallback as EnsembleEvalCallback
     from sb3_frl.ensemble.evaluation import evaluate_ensemble as evaluate_ensemble
     from sb3_frl.ensemble.policy import EnsembleVotingPolicy as EnsembleVotingPolicy
+    from sb3_frl.envs.compiled_env import CompiledEnv as CompiledEnv
     from sb3_frl.errors import TooFewAgentsError as TooFewAgentsError
     from sb3_frl.experiments.report import report as report
     from sb3_frl.experiments.runner import sweep as sweep
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "FedPG": "algorithms.fedpg",
     "Federated": "algorithms.federated",
+    "CompiledEnv": "envs.compiled_env",
     "evaluate": "algorithms.evaluation",
     "EnsembleVotingPolicy": "ensemble.policy",
     "EnsembleEvalCallback": "ensemble.evaluation",

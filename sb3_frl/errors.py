@@ -11,3 +11,7 @@ class NotCompilableError(Exception):
 
 class NotCopyableError(Exception):
     """No faithful copy of this env can be made. The message completes the words "because ..."."""
+
+
+class CompileError(ValueError):
+    """Numba cannot compile a user's `CompiledEnv`. The message shows the line."""

@@ -20,7 +20,7 @@ class Voter:
     def __init__(self, policy: BasePolicy) -> None:
         self._policy, self._space = policy, policy.action_space
         self._scaling, self.mlp = PolicyScaling(policy), None
-        if isinstance(self._space, spaces.Box | spaces.Discrete):
+        if isinstance(self._space, spaces.Box | spaces.Discrete) and isinstance(policy.observation_space, spaces.Box):
             with contextlib.suppress(NotCompilableError):
                 self.mlp = as_mlp(policy)
 

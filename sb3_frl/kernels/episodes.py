@@ -1,191 +1,282 @@
 """Whole episodes and their policy gradient, for the compiled engine.
 
-Axes: T time, E episodes (an agent's are neighbours), padded to whole vectors.
-``tape`` is (E / LANES, T, 5, LANES), flattened: the observation and the action of each step.
-``setup`` is (SETUP_ROWS, E), flattened: what may differ between episodes.
+LANES episodes advance together, and a lane whose episode ends takes the next one at once. An episode's draws follow
+from its own key, so nothing depends on which lane it had, or when.
+
+Axes: T time, E episodes (an agent's are neighbours), A agents, F observation rows, C action rows.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
-from sb3_frl.kernels.dynamics import CARTPOLE, PENDULUM_MAX_ACTION, RESET_SPREAD, step
-from sb3_frl.kernels.functions import normal, random_bits, sigmoid, uniform
+from sb3_frl.kernels import heads
+from sb3_frl.kernels.functions import clip, random_bits, skip_lanes
 from sb3_frl.kernels.jit import helper, inline, kernel
-from sb3_frl.kernels.mlp import backward, forward, through
-from sb3_frl.kernels.simd import (
-    LANES,
-    NARROW,
-    fill,
-    if_less,
-    load,
-    load_narrow,
-    store,
-    store_where,
-    total,
-)
+from sb3_frl.kernels.lanes import ALIVE, RESET, REWARD, STEP, TERMINATED, address_of, call, next_step, row, set_row
+from sb3_frl.kernels.mlp import backward, forward
+from sb3_frl.kernels.moments import MOMENT_ROWS, add_values
+from sb3_frl.kernels.simd import LANES, NARROW, fill, if_less, load_narrow, nonzero, positive, store
 
-#: Rows of ``setup``. An override takes three: its probability, 1 if it draws at random, and else its action.
-#: The agent's override changes the action that is recorded; the env's changes only the one that is executed.
-HORIZON, PHYSICS, AGENT_OVERRIDE, ENV_OVERRIDE, SETUP_ROWS = 0, 1, 7, 10, 13
-TAPE_ROWS = 5
+#: The first entries of an agent's setup. Its episodes count their LENGTH and RETURN up from the zeros there.
+#: Then come two rules for `heads.override`, of 2 + C entries: the agent's changes the action that is recorded, the
+#: env's only the one that is executed. Last may come F scales and F offsets, which change what the agent sees.
+LIMIT, LENGTH, RETURN, OVERRIDES = range(4)
+#: What `play` returns if an episode is longer than the tape has room for.
+NO_ROOM = -1
 
-#: Samples of one gradient pass, and the row length that leaves room for the vector that overshoots them.
+#: Samples of one gradient pass, and the row length, which keeps rows out of each other's cache sets.
 TILE = 256
 TILE_STRIDE = TILE + LANES + NARROW
 
-_DRAWS_PER_STEP = 8
 _LANE_NUMBERS = np.arange(NARROW, dtype=np.float32)
+_ALL_LANES = (1 << LANES) - 1
+
+
+class Block(NamedTuple):
+    """The agents that play together."""
+
+    ids: np.ndarray
+    #: (A, entries) and (A, constants), float32.
+    setup: np.ndarray
+    constants: np.ndarray
+    #: Where each agent's table starts.
+    starts: np.ndarray
+    #: (2, C): the least and the greatest action.
+    bounds: np.ndarray
+    #: (3, F): the shift, gain and clip of each feature. (3, 0) leaves observations as they are, and takes no moments.
+    scaling: np.ndarray
+
+
+class Tape(NamedTuple):
+    """For each pass of the lanes, F rows with the network's inputs and C rows with the actions."""
+
+    values: np.ndarray
+    #: Where each episode's first value is. Those of its step t are t * (F + C) * LANES further on.
+    origins: np.ndarray
+    n_inputs: int
+    n_actions: int
+
+
+class Work(NamedTuple):
+    """Scratch memory. The float32 arrays hold rows of LANES."""
+
+    units: np.ndarray
+    setup: np.ndarray
+    moments: np.ndarray
+    draws: np.ndarray
+    deviations: np.ndarray
+    #: For each lane: the policy's key, its episode, where its rewards would start had it begun with the first pass,
+    #: and the episode that was last reset in it.
+    keys: np.ndarray
+    episodes: np.ndarray
+    places: np.ndarray
+    fresh_episodes: np.ndarray
 
 
 @inline
-def _tape_offset(t: int, e: int, horizon: int) -> int:
-    return ((e - e % LANES) * horizon + t * LANES) * TAPE_ROWS + e % LANES
+def _zero() -> int:
+    """A counter that starts as a literal 0 has Numba compile its callees twice: for 0, and for any integer."""
+    return int(np.intp(0))
 
 
 @inline
-def _uniforms(keys: Any, counter: int, draws: Any) -> Any:
-    for lane in range(LANES):
-        draws[lane] = uniform(random_bits(keys[lane], counter))
-    return load(draws, 0)
+def _spread(values: Any, agent: int, target: Any, lane: int) -> None:
+    for i in range(values.shape[1]):
+        target[np.uint64(i * LANES + lane)] = values[np.uint64(agent), np.uint64(i)]
+
+
+@inline
+def _move(source: Any, source_lane: int, target: Any, lane: int) -> None:
+    for at in range(0, len(target), LANES):
+        target[np.uint64(at + lane)] = source[np.uint64(at + source_lane)]
 
 
 @helper
-def _override(task: int, action: Any, setup: Any, at: int, width: int, keys: Any, counter: int, draws: Any) -> Any:
-    u = _uniforms(keys, counter, draws)
-    random = if_less(u, 0.5, 0.0, 1.0) if task == CARTPOLE else (2.0 * u - 1.0) * PENDULUM_MAX_ACTION
-    forced = if_less(0.0, load(setup, at + width), random, load(setup, at + 2 * width))
-    return if_less(_uniforms(keys, counter + 1, draws), load(setup, at), forced, action)
+def _reset(entry: int, fresh: Any, block: Any, key: Any, batch_size: int, first: int, episodes: Any) -> None:
+    """Start the episodes from `first` on. Past the last episode the lanes repeat it."""
+    agent, episode = divmod(first, batch_size)
+    for lane in range(LANES):
+        fresh.keys[lane] = random_bits(random_bits(key, block.ids[agent]), episode)
+        fresh.starts[lane], episodes[lane] = block.starts[agent], agent * batch_size + episode
+        _spread(block.constants, agent, fresh.constants, lane)
+        if episode + 1 < batch_size:
+            episode += 1
+        elif agent + 1 < len(block.ids):
+            agent, episode = agent + 1, 0
+    set_row(fresh.status, ALIVE, fill(row(fresh.status, 0), 1.0))
+    call(entry, address_of(fresh), RESET)
 
 
 @inline
-def _physics(setup: Any, at: int, width: int) -> Any:
-    return (
-        load(setup, at),
-        load(setup, at + width),
-        load(setup, at + 2 * width),
-        load(setup, at + 3 * width),
-        load(setup, at + 4 * width),
-        load(setup, at + 5 * width),
-    )
+def _take_over(fresh: Any, episode: int, block: Any, agent: int, live: Any, work: Any, lane: int) -> None:
+    source = episode % LANES
+    _move(fresh.state, source, live.state, lane)
+    _move(fresh.observation, source, live.observation, lane)
+    _move(fresh.constants, source, live.constants, lane)
+    _spread(block.setup, agent, work.setup, lane)
+    live.keys[lane] = work.keys[lane] = fresh.keys[source]
+    live.starts[lane] = fresh.starts[source]
+    work.episodes[lane] = episode
+    for at in range(lane, block.scaling.shape[1] * MOMENT_ROWS * LANES, LANES):
+        work.moments[np.uint64(at)] = 0.0
 
 
 @inline
-def _load_state(array: Any) -> Any:
-    return load(array, 0), load(array, LANES), load(array, 2 * LANES), load(array, 3 * LANES)
+def _see(live: Any, block: Any, work: Any, tape: Any, at: int) -> None:
+    """From the observations to the network's inputs, which go on the tape. Dead lanes get zeros."""
+    alive, n_inputs, sensors = row(live.status, ALIVE), tape.n_inputs, OVERRIDES + 2 * (2 + tape.n_actions)
+    if block.setup.shape[1] > sensors:
+        for i in range(n_inputs):
+            scale, offset = row(work.setup, sensors + i), row(work.setup, sensors + n_inputs + i)
+            set_row(live.observation, i, row(live.observation, i) * scale + offset)
+    for i in range(n_inputs):
+        value = row(live.observation, i)
+        if block.scaling.shape[1]:
+            shift, gain, limit = block.scaling[0, i], block.scaling[1, i], block.scaling[2, i]
+            value = clip((value - shift) * gain, -limit, limit)
+        value = if_less(0.0, alive, value, 0.0)
+        set_row(work.units, i, value)
+        store(tape.values, at + i * LANES, value)
 
 
 @inline
-def _store_state(array: Any, at: int, state: Any, alive: Any) -> None:
-    """Lanes whose episode is over rest at zero, so that they never overflow."""
-    store(array, at, if_less(0.0, alive, state[0], 0.0))
-    store(array, at + LANES, if_less(0.0, alive, state[1], 0.0))
-    store(array, at + 2 * LANES, if_less(0.0, alive, state[2], 0.0))
-    store(array, at + 3 * LANES, if_less(0.0, alive, state[3], 0.0))
+def _act(parameters: Any, shape: Any, live: Any, alive: int, block: Any, work: Any, tape: Any, at: int) -> None:
+    """From the network's inputs to the env's action. The agent's action goes on the tape."""
+    outputs = forward(parameters, shape, work.units, np.intp(LANES), np.intp(LANES))
+    heads.sample(shape, work.deviations, work.units, outputs, work.keys, alive, work.draws, live.action)
+    rule = work.setup[OVERRIDES * LANES :]
+    if positive(row(rule, 0)):
+        heads.override(shape, block.bounds, rule, work.keys, np.intp(1), live.action)
+    for i in range(tape.n_actions):
+        action = row(live.action, i)
+        store(tape.values, at + (tape.n_inputs + i) * LANES, action)
+        if shape[2]:
+            set_row(live.action, i, clip(action, block.bounds[0, i], block.bounds[1, i]))
+    rule = rule[(2 + tape.n_actions) * LANES :]
+    if positive(row(rule, 0)):
+        heads.override(shape, block.bounds, rule, work.keys, np.intp(3), live.action)
 
 
 @kernel
 def play(
-    task: int,
+    entry: int,
     parameters: Any,
     shape: Any,
     key: Any,
-    agents: Any,
+    block: Any,
     batch_size: int,
-    setup: Any,
+    live: Any,
+    fresh: Any,
+    work: Any,
     tape: Any,
     rewards: Any,
     outcomes: Any,
-    units: Any,
-    draws: Any,
-    keys: Any,
+    moments: Any,
 ) -> int:
-    """Play `batch_size` episodes for each of `agents`, and return the length of the longest.
+    """Play `batch_size` episodes for each agent, and return the length of the longest, or NO_ROOM.
 
-    Fills `tape`, `rewards` (T, E; arbitrary after an episode's end) and `outcomes` (2, E: lengths and returns).
+    Fills `tape`, `rewards` (T, E; arbitrary after an episode's end), `outcomes` (2, E: lengths and returns) and
+    `moments` (E, F, MOMENT_ROWS), all flattened. `live` and `fresh` are `Lanes`: of the episodes that run, and of
+    those that come next.
     """
-    width = len(setup) // SETUP_ROWS
-    horizon, longest = len(rewards) // width, 0
-    deviation = math.exp(parameters[0])
-    for first in range(0, width, LANES):
-        for lane in range(LANES):
-            agent, episode = divmod(first + lane, batch_size)
-            keys[lane] = random_bits(random_bits(key, agents[min(agent, len(agents) - 1)]), episode)
-        for i in range(4):
-            store(units, i * LANES, (2.0 * _uniforms(keys, i, draws) - 1.0) * RESET_SPREAD[task])
-        limit, physics = load(setup, HORIZON * width + first), _physics(setup, PHYSICS * width + first, width)
-        agent_at, env_at = AGENT_OVERRIDE * width + first, ENV_OVERRIDE * width + first
-        agent_overrides, env_overrides = total(load(setup, agent_at)) > 0, total(load(setup, env_at)) > 0
-        alive = if_less(0.0, limit, 1.0, 0.0)
-        lengths = returns = fill(limit, 0.0)
-        t = 0
-        while total(alive) > 0:
-            counter, at = (t + 1) * _DRAWS_PER_STEP, _tape_offset(t, first, horizon)
-            outputs = forward(parameters, shape, units, np.intp(LANES), np.intp(LANES))
-            if task == CARTPOLE:
-                right = sigmoid(load(units, outputs + LANES) - load(units, outputs))
-                action = if_less(_uniforms(keys, counter, draws), right, 1.0, 0.0)
-            else:
-                for lane in range(min(LANES, len(agents) * batch_size - first)):
-                    draws[lane] = normal(random_bits(keys[lane], counter))
-                action = load(units, outputs) + deviation * load(draws, 0)
-            if agent_overrides:
-                action = _override(task, action, setup, agent_at, width, keys, counter + 1, draws)
-            state = _load_state(units)
-            _store_state(tape, at, state, alive)
-            store(tape, at + 4 * LANES, action)
-            if env_overrides:
-                action = _override(task, action, setup, env_at, width, keys, counter + 3, draws)
-            state, reward, upright = step(task, state, action, physics)
-            store(rewards, t * width + first, reward)
-            lengths, returns = lengths + alive, returns + reward * alive
-            alive = if_less(lengths, limit, alive * upright, 0.0)
-            _store_state(units, 0, state, alive)
-            t += 1
-        store(outcomes, first, lengths)
-        store(outcomes, width + first, returns)
-        longest = max(longest, t)
-    return longest
+    width, count, address = len(outcomes) // 2, len(block.ids) * batch_size, address_of(live)
+    room, n_moments = len(rewards) // max(width, 1), block.scaling.shape[1] * MOMENT_ROWS
+    for i in range(shape[2]):
+        work.deviations[i] = math.exp(parameters[i])
+    set_row(live.status, ALIVE, fill(row(live.status, 0), 0.0))
+    alive = started = longest = at = later = _zero()
+    free, side_by_side = _ALL_LANES, False
+    while True:
+        if free and started < count:
+            side_by_side = free == _ALL_LANES and started % LANES == 0
+        while free and started < count:
+            if started % LANES == 0:
+                _reset(entry, fresh, block, key, batch_size, started, work.fresh_episodes)
+            lane = trailing_zeros(free)
+            _take_over(fresh, started, block, started // batch_size, live, work, lane)
+            live.status[ALIVE * LANES + lane], tape.origins[started], work.places[lane] = (
+                1.0,
+                at + lane,
+                started - later,
+            )
+            free, alive, started = free ^ (1 << lane), alive | (1 << lane), started + 1
+        if not alive:
+            return longest
+
+        skip_lanes(work.keys, heads.DRAWS_PER_STEP)
+        next_step(live)
+        _see(live, block, work, tape, at)
+        _act(parameters, shape, live, alive, block, work, tape, at)
+        add_values(work.moments, live.observation, block.scaling.shape[1], row(work.setup, LENGTH))
+        call(entry, address, STEP)
+        at += (tape.n_inputs + tape.n_actions) * LANES
+
+        reward, lengths = row(live.status, REWARD), row(work.setup, LENGTH) + 1.0
+        set_row(work.setup, LENGTH, lengths)
+        set_row(work.setup, RETURN, row(work.setup, RETURN) + reward)
+        if side_by_side:  # the lanes hold neighbouring episodes of one age, and will until one takes another
+            store(rewards, work.places[0] + later, if_less(0.0, row(live.status, ALIVE), reward, 0.0))
+        else:
+            for lane in range(LANES):
+                if alive >> lane & 1:
+                    rewards[np.uint64(work.places[lane] + later)] = live.status[REWARD * LANES + lane]
+        later += width
+        ended = alive & positive(if_less(lengths, row(work.setup, LIMIT), row(live.status, TERMINATED), 1.0))
+        if alive & ~ended & ~positive(room - lengths):
+            return NO_ROOM
+        free, alive = free | ended, alive ^ ended
+        while ended:
+            lane = trailing_zeros(ended)
+            ended, episode, length = ended & (ended - 1), work.episodes[lane], work.setup[LENGTH * LANES + lane]
+            outcomes[episode], outcomes[width + episode] = length, work.setup[RETURN * LANES + lane]
+            live.status[ALIVE * LANES + lane], longest = 0.0, max(longest, int(length))
+            for i in range(n_moments):
+                moments[np.uint64(episode * n_moments + i)] = work.moments[np.uint64(i * LANES + lane)]
 
 
 @kernel
-def unwind(tape: Any, horizon: int, n_times: int, lengths: Any, observations: Any, actions: Any) -> None:
-    """Copy the steps that took place out of the tape, by time and then by episode."""
-    count = 0
+def unwind(tape: Any, n_times: int, lengths: Any, steps: Any) -> None:
+    """Copy the steps that took place into `steps` (steps, F + C), by time and then by episode."""
+    count, n_rows = 0, steps.shape[1]
     for t in range(n_times):
         for e in range(len(lengths)):
             if t < lengths[e]:
-                at = _tape_offset(t, e, horizon)
-                for i in range(4):
-                    observations[count, i] = tape[at + i * LANES]
-                actions[count] = tape[at + 4 * LANES]
+                for i in range(n_rows):
+                    steps[count, i] = tape.values[tape.origins[e] + (t * n_rows + i) * LANES]
                 count += 1
 
 
+@inline
+def _gather(values: Any, places: Any, count: int, target: Any, samples: int) -> None:
+    """Fill `count` rows of a tile from the rows of the tape that start at `places`."""
+    for i in range(count):
+        for s in range(samples):
+            target[np.uint64(i * TILE_STRIDE + s)] = values[np.uint64(places[s] + i * LANES)]
+
+
 @helper
-def _add_tile(task: int, parameters: Any, shape: Any, units: Any, extras: Any, samples: int, gradient: Any) -> None:
-    """Add the weighted scores of the samples in the tile. `extras` holds their actions, then their weights."""
-    stride = np.intp(TILE_STRIDE)
+def _add_tile(
+    parameters: Any, shape: Any, tape: Any, places: Any, count: int, units: Any, extras: Any, gradient: Any
+) -> None:
+    """Add the weighted scores of the steps at `places` on the tape. The first row of `extras` holds their weights."""
+    stride, samples, zero = np.intp(TILE_STRIDE), (count + LANES - 1) // LANES * LANES, fill(row(units, 0), 0.0)
+    _gather(tape.values, places, tape.n_inputs, units, count)
+    _gather(tape.values[tape.n_inputs * LANES :], places, tape.n_actions, extras[stride:], count)
+    if count < samples:
+        for i in range(tape.n_inputs):
+            store(units, i * stride + count, zero)
+        for i in range(1 + tape.n_actions):
+            store(extras, i * stride + count, zero)
     outputs = forward(parameters, shape, units, stride, samples)
-    precision = math.exp(-2.0 * parameters[0])
-    for s in range(0, samples, LANES):
-        action, weight, first = load(extras, s), load(extras, stride + s), load(units, outputs + s)
-        if task == CARTPOLE:
-            second = load(units, outputs + stride + s)
-            delta = weight * (action - sigmoid(second - first))
-            store(units, outputs + s, through(-delta, first, shape[1]))
-            store(units, outputs + stride + s, through(delta, second, shape[1]))
-        else:
-            error = action - first
-            store(units, outputs + s, through(weight * error * precision, first, shape[1]))
-            gradient[0] += total(weight * (error * error * precision - 1.0))
+    heads.differentiate(parameters, shape, units, outputs, extras, stride, samples, gradient)
     backward(parameters, shape, units, stride, samples, outputs, gradient)
 
 
 @kernel
 def score(
-    task: int,
     parameters: Any,
     shape: Any,
     batch_size: int,
@@ -196,41 +287,29 @@ def score(
     gradients: Any,
     units: Any,
     extras: Any,
+    places: Any,
 ) -> None:
     """Add to each agent's row of `gradients` its sum of weight times grad log pi. Steps of weight 0 cost nothing.
 
     Samples enter tiles by time and then by episode, and tiles are always full but for the last, so an agent's
     sum does not depend on which lanes its episodes had.
     """
-    horizon, numbers = len(tape) // (width * TAPE_ROWS), load_narrow(_LANE_NUMBERS, 0)
-    zero = fill(load(units, 0), 0.0)
+    numbers, pass_size = load_narrow(_LANE_NUMBERS, 0), (tape.n_inputs + tape.n_actions) * LANES
     for agent in range(len(gradients)):
-        start, stop, count = agent * batch_size, (agent + 1) * batch_size, 0
-        longest = 0
+        start, stop, count, longest = agent * batch_size, (agent + 1) * batch_size, _zero(), 0
         for e in range(start, stop):
             longest = max(longest, int(lengths[e]))
         for t in range(longest):
-            for e in range(start - start % NARROW, stop, NARROW):
-                weight = load_narrow(weights, t * width + e)
-                weight = if_less(numbers, start - e, 0.0, if_less(numbers, stop - e, weight, 0.0))
-                added = store_where(extras, TILE_STRIDE + count, weight, weight)
-                if added == 0:
-                    continue
-                at = _tape_offset(t, e, horizon)
-                for i in range(4):
-                    store_where(units, i * TILE_STRIDE + count, load_narrow(tape, at + i * LANES), weight)
-                store_where(extras, count, load_narrow(tape, at + 4 * LANES), weight)
-                count += added
-                if count >= TILE:
-                    _add_tile(task, parameters, shape, units, extras, np.intp(TILE), gradients[agent])
-                    count -= TILE
-                    for i in range(4):
-                        store(units, i * TILE_STRIDE, load_narrow(units, i * TILE_STRIDE + TILE))
-                    for i in range(2):
-                        store(extras, i * TILE_STRIDE, load_narrow(extras, i * TILE_STRIDE + TILE))
+            for first in range(start, stop, NARROW):
+                weight = if_less(t, load_narrow(lengths, first), load_narrow(weights, t * width + first), 0.0)
+                chosen = nonzero(if_less(numbers, stop - first, weight, 0.0))
+                while chosen:
+                    e, chosen = first + trailing_zeros(chosen), chosen & (chosen - 1)
+                    extras[np.uint64(count)] = weights[np.uint64(t * width + e)]
+                    places[np.uint64(count)] = tape.origins[np.uint64(e)] + t * pass_size
+                    count += 1
+                    if count == TILE:
+                        _add_tile(parameters, shape, tape, places, count, units, extras, gradients[agent])
+                        count = _zero()
         if count > 0:
-            for i in range(4):
-                store(units, i * TILE_STRIDE + count, zero)
-            for i in range(2):
-                store(extras, i * TILE_STRIDE + count, zero)
-            _add_tile(task, parameters, shape, units, extras, (count + LANES - 1) // LANES * LANES, gradients[agent])
+            _add_tile(parameters, shape, tape, places, count, units, extras, gradients[agent])

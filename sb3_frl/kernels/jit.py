@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,12 @@ _HERE = Path(__file__).parent
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 
-def _digest() -> str:
-    """A digest of the files that hold callees: Numba's cache sees edits only to a kernel's own file."""
-    sources = b"".join((_HERE / f"{name}.py").read_bytes() for name in ("jit", "simd", "functions", "mlp", "dynamics"))
-    return hashlib.sha256(sources).hexdigest()[:8]
+def digest(files: Iterable[Path]) -> str:
+    """A digest of files that hold callees: Numba's cache sees edits only to a kernel's own file."""
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:8]
 
 
-_DIGEST = _digest()
+_DIGEST = digest(_HERE / f"{name}.py" for name in ("jit", "simd", "functions", "mlp", "lanes", "heads", "moments"))
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -1,8 +1,9 @@
 """Forward and backward passes of a multilayer perceptron, with samples along the SIMD axis.
 
 ``parameters`` is flat and in torch's order: each layer's weights (row-major), then its biases.
-``shape`` is ``[hidden activation, output activation, first weight's offset, inputs, width, ..., outputs]``.
+``shape`` is ``[hidden activation, output activation, first weight's offset, one-hot, inputs, width, ..., outputs]``.
 ``units`` holds one row of `stride` samples for each input, hidden unit and output, in that order.
+If the inputs are one-hot, the first row holds the number of the input that is 1, and the other input rows are not used.
 
 Indices are cast to unsigned, which spares the test for a negative index.
 """
@@ -16,8 +17,8 @@ from sb3_frl.kernels.jit import helper, inline, kernel
 from sb3_frl.kernels.simd import LANES, NARROW, fill, if_less, load, load_narrow, maximum, store, total
 
 IDENTITY, RELU, TANH = 0, 1, 2
-#: Where the layer sizes start in ``shape``.
-SIZES = 3
+#: Places in ``shape``: 1 if the inputs are one-hot, and where the layer sizes start.
+ONE_HOT, SIZES = 3, 4
 
 
 @inline
@@ -59,6 +60,36 @@ def add_products(sums: Any, weights: Any, rows: Any, step: int, units: Any, at: 
 
 
 @helper
+def _look_up(
+    parameters: Any, weights: int, units: Any, n_in: int, n_out: int, stride: int, samples: int, activation: int
+) -> None:
+    """The first layer for one-hot inputs, which picks one weight for each unit."""
+    for s in range(samples):
+        at, target = weights + int(units[np.uint64(s)]), n_in * stride + s
+        for o in range(n_out):
+            units[np.uint64(target + o * stride)] = parameters[np.uint64(at + o * n_in)]
+    for o in range(n_out):
+        bias = parameters[np.uint64(weights + n_in * n_out + o)]
+        for at in range((n_in + o) * stride, (n_in + o) * stride + samples, LANES):
+            store(units, at, _activate(load(units, at) + bias, activation))
+
+
+@helper
+def _look_up_gradient(
+    gradient: Any, weights: int, units: Any, n_in: int, n_out: int, stride: int, samples: int
+) -> None:
+    for s in range(samples):
+        at, target = weights + int(units[np.uint64(s)]), n_in * stride + s
+        for o in range(n_out):
+            gradient[np.uint64(at + o * n_in)] += units[np.uint64(target + o * stride)]
+    for o in range(n_out):
+        sums = fill(load(units, 0), 0.0)
+        for s in range(0, samples, LANES):
+            sums += load(units, (n_in + o) * stride + s)
+        gradient[np.uint64(weights + n_in * n_out + o)] += total(sums)
+
+
+@helper
 def forward(parameters: Any, shape: Any, units: Any, stride: int, samples: int) -> int:
     """Compute all units from the input rows, and return the offset of the first output row."""
     weights, source, like = shape[2], 0, load(units, 0)
@@ -66,6 +97,10 @@ def forward(parameters: Any, shape: Any, units: Any, stride: int, samples: int) 
         n_in, n_out = shape[layer], shape[layer + 1]
         activation = shape[1] if layer == len(shape) - 2 else shape[0]
         biases, target = weights + n_in * n_out, source + n_in * stride
+        if layer == SIZES and shape[ONE_HOT]:
+            _look_up(parameters, weights, units, n_in, n_out, stride, samples, activation)
+            weights, source = biases + n_out, target
+            continue
         for s in range(0, samples, LANES):
             for first in range(0, n_out, 4):
                 i, j, k, m = four(first, n_out)
@@ -151,7 +186,10 @@ def backward(parameters: Any, shape: Any, units: Any, stride: int, samples: int,
         n_in, n_out = shape[layer], shape[layer + 1]
         weights -= (n_in + 1) * n_out
         source = target - n_in * stride
-        _layer_gradient(gradient, weights, units, source, n_in, n_out, stride, samples)
+        if layer == SIZES and shape[ONE_HOT]:
+            _look_up_gradient(gradient, weights, units, n_in, n_out, stride, samples)
+        else:
+            _layer_gradient(gradient, weights, units, source, n_in, n_out, stride, samples)
         if layer == SIZES:
             return
         for s in range(0, samples, LANES):
@@ -175,6 +213,7 @@ def backward(parameters: Any, shape: Any, units: Any, stride: int, samples: int,
 @kernel
 def evaluate(parameters: Any, shape: Any, inputs: Any, outputs: Any, units: Any) -> None:
     """Fill `outputs` (samples, outputs) from `inputs` (samples, inputs). `units` has LANES samples a row."""
+    store(units, 0, fill(load(units, 0), 0.0))
     for start in range(0, len(inputs), LANES):
         count = min(LANES, len(inputs) - start)
         for s in range(count):

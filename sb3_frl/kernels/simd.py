@@ -39,7 +39,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes))
 
 
-def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
+def repeat(builder: Any, scalar: Any, lanes: int) -> Any:
     empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
     first = builder.insert_element(empty, scalar, _I32(0))
     return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_I32, lanes), None))
@@ -65,9 +65,7 @@ def _lanewise(function: Any, arity: int, emit: Callable[..., Any]) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = signature.return_type
         operands = [
-            value
-            if kind == vector
-            else _repeat(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
+            value if kind == vector else repeat(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
             for kind, value in zip(signature.args, values, strict=True)
         ]
         return emit(builder, *operands)
@@ -91,12 +89,24 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
 _lanewise(operator.neg, 1, lambda builder, a: builder.fneg(a))
 _lanewise(abs, 1, lambda builder, a: _call(builder, "fabs", a.type, a))
 square_root = _new(1, lambda builder, a: _call(builder, "sqrt", a.type, a))
+floor = _new(1, lambda builder, a: _call(builder, "floor", a.type, a))
 
 #: ``if_less(a, b, x, y)`` is x where a < b, and y elsewhere.
 if_less = _new(4, lambda builder, a, b, x, y: builder.select(builder.fcmp_ordered("<", a, b), x, y))
 #: ``minimum(a, b)`` and ``maximum(a, b)`` give b where either is NaN.
 minimum = _new(2, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 maximum = _new(2, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+def _power_of_two(builder: Any, exponent: Any) -> Any:
+    # Adding 2^23 + 127 leaves the biased exponent in the lowest bits.
+    lanes, biased = exponent.type.count, builder.fadd(exponent, ir.Constant(exponent.type, 2.0**23 + 127))
+    integers = ir.VectorType(_I32, lanes)
+    return builder.bitcast(builder.shl(builder.bitcast(biased, integers), ir.Constant(integers, 23)), exponent.type)
+
+
+#: 2^k in float32, for whole k from -126 to 127.
+power_of_two = _new(1, _power_of_two)
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -135,22 +145,9 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def store_where(_: Any, array: Any, offset: Any, vector: Any, mask: Any) -> Any:
-    """Store side by side the lanes whose mask is not zero, and return their number."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        chosen = builder.fcmp_unordered("!=", values[3], ir.Constant(values[3].type, None))
-        address = _address(context, builder, signature, values)
-        _call(builder, "masked.compressstore", ir.VoidType(), values[2], address, chosen)
-        return builder.zext(builder.ctpop(builder.bitcast(chosen, ir.IntType(mask.lanes))), ir.IntType(64))
-
-    return types.int64(array, types.intp, vector, mask), emit
-
-
-@intrinsic
 def fill(_: Any, like: Any, value: Any) -> Any:
     """A vector of the type of `like` with `value` in every lane."""
-    return like(like, like.dtype), lambda _, builder, __, values: _repeat(builder, values[1], like.lanes)
+    return like(like, like.dtype), lambda _, builder, __, values: repeat(builder, values[1], like.lanes)
 
 
 @intrinsic
@@ -162,3 +159,27 @@ def total(_: Any, vector: Any) -> Any:
         return _call(builder, "vector.reduce.fadd", scalar, scalar(-0.0), values[0], fastmath=("reassoc",))
 
     return vector.dtype(vector), emit
+
+
+def _bits(builder: Any, chosen: Any) -> Any:
+    return builder.zext(builder.bitcast(chosen, ir.IntType(chosen.type.count)), ir.IntType(64))
+
+
+@intrinsic
+def positive(_: Any, vector: Any) -> Any:
+    """An integer whose bit i is set if lane i is above zero. So it is 0 if none is."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _bits(builder, builder.fcmp_ordered(">", values[0], ir.Constant(values[0].type, None)))
+
+    return types.int64(vector), emit
+
+
+@intrinsic
+def nonzero(_: Any, vector: Any) -> Any:
+    """An integer whose bit i is set unless lane i is zero. NaN is not zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _bits(builder, builder.fcmp_unordered("!=", values[0], ir.Constant(values[0].type, None)))
+
+    return types.int64(vector), emit

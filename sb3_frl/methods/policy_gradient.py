@@ -22,7 +22,6 @@ from sb3_frl.methods.gradient_program import GradientProgram, GradientServerAgen
 from sb3_frl.methods.learners import GradientLearner, copy_of
 from sb3_frl.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_frl.policies.isolation import seeded
-from sb3_frl.policies.normalization import PolicyScaling
 from sb3_frl.policies.spaces import first_value
 from sb3_frl.policies.vectors import split
 from sb3_frl.rollouts.compiled import CompiledEngine
@@ -30,7 +29,7 @@ from sb3_frl.rollouts.episodes import Engine
 from sb3_frl.rollouts.estimators import ESTIMATORS
 from sb3_frl.rollouts.general import GeneralEngine
 from sb3_frl.rollouts.network import trainable_mlp
-from sb3_frl.rollouts.tasks import Task, as_task
+from sb3_frl.rollouts.tasks import find_tasks
 from sb3_frl.settings import FedPGSettings, check_policy_kwargs
 from sb3_frl.sources import distinct
 from sb3_frl.sources.base import EnvSource
@@ -119,28 +118,16 @@ class PolicyGradient(Method):
                 return self._make_policy()
         return self._policy
 
-    def _tasks(self, sources: Mapping[int, EnvSource]) -> dict[int, Task]:
-        found: dict[object, Task] = {}
-        for source in distinct(list(sources.values())):
-            if not source.can_copy:
-                raise NotCompilableError(f"the env is stepped itself: {source.why_no_copies}")
-            task = found[source.origin] = source.inspect(as_task)
-            if not source.info.shareable:
-                raise NotCompilableError("the factory's envs differ from each other")
-            if task.kind != next(iter(found.values())).kind:
-                raise NotCompilableError("the sites run different tasks")
-            if task.time_limit is None and self.settings.horizon is None:
-                raise NotCompilableError("the env has no time limit, and no horizon was given")
-        return {agent: found[source.origin] for agent, source in sources.items()}
-
     def _compiled_engine(self, sources: Mapping[int, EnvSource]) -> Callable[[], Engine]:
-        tasks, (attack, _) = self._tasks(sources), make_attack(self.settings.attack, self.settings.attack_kwargs)
+        tasks = find_tasks(sources, approximate=self.settings.engine == "compiled")
+        attack, _ = make_attack(self.settings.attack, self.settings.attack_kwargs)
         poison = None if attack is None else attack.poison
-        if poison is not None and (poison.observations or not poison.is_compilable):
+        if poison is not None and not poison.is_compilable:
             raise NotCompilableError("the attack's Poison calls Python in every step")
-        if PolicyScaling(self._layout).extractors:
-            raise NotCompilableError("the policy normalises its observations")
         mlp = trainable_mlp(self._layout, split(self._layout)[0])
+        if mlp.one_hot and poison is not None and poison.observations:
+            raise NotCompilableError("the attack's Poison changes Discrete observations")
+        next(iter(tasks.values())).description.dynamics.entry()  # errors in a user's code show now, not in a round
         return functools.partial(CompiledEngine, mlp, tasks, self.settings.horizon)
 
     def _engine(self, sources: Mapping[int, EnvSource], for_server: bool) -> tuple[str, Callable[[], Engine]]:

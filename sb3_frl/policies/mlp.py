@@ -33,8 +33,15 @@ class Mlp:
     n_outputs: int
     n_parameters: int
 
+    @property
+    def one_hot(self) -> bool:
+        """Whether the observation is Discrete. Its value is then the only input."""
+        return bool(self.shape[kernels.ONE_HOT])
+
     def outputs(self, parameters: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         """Logits or mean actions for float32 (samples, inputs). A row's result does not depend on the other rows."""
+        if self.one_hot and not ((inputs >= 0) & (inputs < self.shape[kernels.SIZES])).all():
+            raise ValueError(f"An observation is not in Discrete({self.shape[kernels.SIZES]})")
         result = np.empty((len(inputs), self.n_outputs), np.float32)
         kernels.evaluate(parameters, self.shape, inputs, result, scratch("units", self.n_units * LANES))
         return result
@@ -63,7 +70,8 @@ def as_mlp(policy: BasePolicy) -> tuple[Mlp, Flat]:
     extractor, layers = actor
     extractor = extractor.extractor if type(extractor) is NormalizingExtractor else extractor
     space = policy.observation_space
-    if type(extractor) is not FlattenExtractor or not isinstance(space, spaces.Box) or len(space.shape) > 2:
+    one_hot, vector = isinstance(space, spaces.Discrete), isinstance(space, spaces.Box) and len(space.shape) <= 2
+    if type(extractor) is not FlattenExtractor or not (one_hot or vector):
         raise NotCompilableError(
             f"the policy reads its observations with {type(extractor).__name__} from a {type(space).__name__}"
         )
@@ -79,7 +87,7 @@ def as_mlp(policy: BasePolicy) -> tuple[Mlp, Flat]:
     flat = Flat([*log_std, *(tensor for layer in linears for tensor in (layer.weight, layer.bias))])  # type: ignore[list-item]
     if any(not tensor.is_cpu or tensor.dtype != th.float32 for tensor in flat.tensors):
         raise NotCompilableError("the policy is not float32 on the CPU")
-    sizes = [int(np.prod(space.shape)), *(len(bias) for bias in flat.tensors[len(log_std) + 1 :: 2])]
+    sizes = [spaces.flatdim(space), *(len(bias) for bias in flat.tensors[len(log_std) + 1 :: 2])]
     activations = [_ACTIVATIONS[next(iter(kind))] if kind else kernels.IDENTITY for kind in (hidden, last)]
     offset = sizes[-1] if log_std else 0
-    return Mlp(np.array([*activations, offset, *sizes], np.int64), sum(sizes), sizes[-1], flat.size), flat
+    return Mlp(np.array([*activations, offset, one_hot, *sizes], np.int64), sum(sizes), sizes[-1], flat.size), flat

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
+from sb3_frl import limits
 from sb3_frl.attacks.poison import Poison
 from sb3_frl.federation.messages import Broadcast, Scaling
 from sb3_frl.kernels.simd import LANES
@@ -53,6 +54,17 @@ class EnvError(Exception):
     def __init__(self, agent: int) -> None:
         super().__init__(agent)
         self.agent = agent
+
+
+def refuse_endless(agent: int, everywhere: bool) -> NoReturn:
+    """An episode goes on and on. That is the agent's fault, unless all agents have its env."""
+    error = ValueError(
+        f"An episode has not ended after {limits.ENDLESS_EPISODE:,} steps, and the env has no time limit. "
+        "FedPG learns from whole episodes: pass horizon=<the most steps of one>, or wrap the env in TimeLimit"
+    )
+    if everywhere:
+        raise error
+    raise EnvError(agent) from error
 
 
 class Engine(Protocol):

@@ -21,7 +21,7 @@ from sb3_frl.policies import normalization
 from sb3_frl.policies.isolation import seeded, unvalidated
 from sb3_frl.policies.normalization import Observations
 from sb3_frl.rollouts.cache import EnvCache
-from sb3_frl.rollouts.episodes import EnvError, Episodes, padded
+from sb3_frl.rollouts.episodes import EnvError, Episodes, padded, refuse_endless
 from sb3_frl.rollouts.network import Network
 from sb3_frl.rollouts.pools import EnvpoolPool, GymPool, Pool, VecPool, join, select
 from sb3_frl.rollouts.sampling import Sampler, make_sampler
@@ -186,14 +186,7 @@ class GeneralEngine:
     def _refuse_endless(self, agents: Sequence[int]) -> None:
         for agent in agents:
             if self._horizon is None and self._sources[agent].info.time_limit is None:
-                error = ValueError(
-                    f"An episode has not ended after {limits.ENDLESS_EPISODE:,} steps, and the env has no time limit. "
-                    "FedPG learns from whole episodes: pass horizon=<the most steps of one>, or wrap the env in "
-                    "TimeLimit"
-                )
-                if self._one_env:
-                    raise error
-                raise EnvError(agent) from error
+                refuse_endless(agent, self._one_env)
 
     def _run(
         self,

@@ -1,76 +1,116 @@
 """Deciding whether the kernels model an environment exactly. The fast path never changes the problem."""
 
 import copy
-import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.classic_control import CartPoleEnv
 
 from sb3_frl import wrappers
+from sb3_frl.envs import builtin
+from sb3_frl.envs.compiled_env import CompiledEnv
+from sb3_frl.envs.description import Description
 from sb3_frl.errors import NotCompilableError
-from sb3_frl.kernels import dynamics
+from sb3_frl.sources import distinct
+from sb3_frl.sources.base import EnvSource
 from sb3_frl.sources.inspection import BOOKKEEPING, differences, is_plain_monitor, is_time_limit, layers, time_limit
 from sb3_frl.sources.monitors import Tally
 
 _REWARD_CHANGES = (wrappers.FlipReward, wrappers.RewardNoise, wrappers.ShuffleReward)
+_SPACES = ("observation_space", "action_space")
+
+
+@dataclass(frozen=True)
+class Override:
+    """With this probability an action is replaced: by `action`, or by a uniformly random one if that is None."""
+
+    probability: float = 0.0
+    action: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
 class Task:
-    """An environment in the kernels' terms."""
+    """An environment with its wrappers, in the kernels' terms."""
 
-    kind: int
-    physics: tuple[float, ...]
+    description: Description
+    action_space: gym.Space
     time_limit: int | None
-    #: The probability that the env replaces an action, 1 if it then draws at random, and else the action.
-    override: tuple[float, float, float]
+    override: Override
     #: Wrappers to apply to the rewards, innermost first, and how many of them lie inside the ``Monitor``.
     reward_changes: tuple[wrappers.RewardChange, ...]
     reported_depth: int
 
+    def plays_like(self, other: "Task") -> bool:
+        def wrapping(task: Task) -> tuple[object, ...]:
+            changes = [(type(change), getattr(change, "variance", None)) for change in task.reward_changes]
+            return task.time_limit, task.override, changes
 
-def _kind(base: gym.Env) -> int | None:
-    pendulum = sys.modules.get("gymnasium.envs.mujoco.inverted_pendulum_v5")
-    if pendulum is not None and type(base) is pendulum.InvertedPendulumEnv:
-        return dynamics.PENDULUM
-    return dynamics.CARTPOLE if type(base) is CartPoleEnv else None
+        return self.description.plays_like(other.description) and wrapping(self) == wrapping(other)
+
+
+def _describe(base: gym.Env) -> Description:
+    if isinstance(base, CompiledEnv):
+        from sb3_frl.envs import scalar
+
+        return scalar.describe(base)
+    description, fresh = builtin.describe(base), type(base)()
+    changed = differences(base, fresh) + [name for name in _SPACES if getattr(base, name) != getattr(fresh, name)]
+    if changed := [name for name in changed if name not in description.attributes]:
+        raise NotCompilableError(f"the env differs from Gymnasium's {type(base).__name__} in: {', '.join(changed)}")
+    return description
 
 
 def as_task(env: gym.Env) -> Task:
-    """The env's task. Raises `NotCompilableError` unless the kernels model it exactly."""
-    base = env.unwrapped
-    kind = _kind(base)
-    if kind is None:
-        raise NotCompilableError(f"the kernels model CartPole and InvertedPendulum-v5, not {type(base).__name__}")
-    physics = dict(dynamics.CARTPOLE_PHYSICS if kind == dynamics.CARTPOLE else dynamics.PENDULUM_PHYSICS)
-    reference: gym.Env = type(base)()
+    """:raises NotCompilableError: If the compiled engine cannot run the env as it is."""
+    description = _describe(env.unwrapped)
     override, changes, depth = None, [], None
     layer: Any
     for layer in reversed(layers(env)[:-1]):
         if any(callable(value) for name, value in vars(layer).items() if name in ("step", "reset")):
             raise NotCompilableError(f"a method of the wrapper {type(layer).__name__} was replaced")
-        if type(layer) is wrappers.Physics and layer.constants.keys() <= physics.keys():
-            physics |= layer.constants
-            reference = wrappers.Physics(reference, **layer.constants)
-        elif type(layer) in _REWARD_CHANGES:
+        if type(layer) in _REWARD_CHANGES:
             changes.append(copy.copy(layer))
             changes[-1].env = None  # only its `change` is used, and tasks travel to other processes
-        elif type(layer) in (wrappers.RandomAction, wrappers.ConstantAction) and override is None:
-            random = type(layer) is wrappers.RandomAction
-            override = (layer.probability, float(random), 0.0 if random else float(np.ravel(layer.constant)[0]))
+        elif type(layer) is wrappers.RandomAction and override is None:
+            override = Override(layer.probability)
+        elif type(layer) is wrappers.ConstantAction and override is None:
+            override = Override(layer.probability, tuple(np.ravel(layer.constant).tolist()))
         elif is_plain_monitor(layer) or type(layer) is Tally:
             depth = len(changes)
-        elif not (is_time_limit(layer) or type(layer) in BOOKKEEPING):
+        elif not (is_time_limit(layer) or type(layer) in (*BOOKKEEPING, wrappers.Physics)):
             raise NotCompilableError(f"the kernels do not model the wrapper {type(layer).__name__} as it is used here")
-    changed = differences(base, reference.unwrapped)
-    if (env.observation_space, env.action_space) != (reference.observation_space, reference.action_space):
-        changed.append("spaces")
-    if base.render_mode == "human":
-        changed.append("render_mode")
-    if changed:
-        raise NotCompilableError(f"the env differs from Gymnasium's {type(base).__name__} in: {', '.join(changed)}")
+    if any(getattr(env, name) != getattr(env.unwrapped, name) for name in _SPACES):
+        raise NotCompilableError("a wrapper has other spaces than the env")
+    if env.unwrapped.render_mode == "human":
+        raise NotCompilableError("the env renders to the screen")
     reported = len(changes) if depth is None else depth
-    return Task(kind, tuple(physics.values()), time_limit(env), override or (0, 0, 0), tuple(changes), reported)
+    return Task(description, env.action_space, time_limit(env), override or Override(), tuple(changes), reported)
+
+
+def _task_of(source: EnvSource) -> Task:
+    if not source.can_copy:
+        if isinstance(source.env.unwrapped, CompiledEnv):  # code that cannot be compiled is the likely cause
+            _describe(source.env.unwrapped).dynamics.entry()
+        raise NotCompilableError(f"the env is stepped itself: {source.why_no_copies}")
+    task = source.inspect(as_task)
+    if not (source.info.shareable or task.plays_like(source.inspect(as_task))):
+        raise NotCompilableError("the factory's envs differ from each other")
+    return task
+
+
+def find_tasks(sources: Mapping[int, EnvSource], approximate: bool) -> dict[int, Task]:
+    """Each agent's task. All have the same dynamics, which are not yet compiled.
+
+    :param approximate: Accept a task that does not equal its env step by step.
+    :raises NotCompilableError: If the compiled engine cannot run these envs together.
+    """
+    found: dict[object, Task] = {}
+    for source in distinct(list(sources.values())):
+        task = found[source.origin] = _task_of(source)
+        if task.description.approximation and not approximate:
+            raise NotCompilableError(f'{task.description.approximation}, so only engine="compiled" chooses it')
+        if task.description.dynamics != next(iter(found.values())).description.dynamics:
+            raise NotCompilableError("the sites run different code, or have constants of different types")
+    return {agent: found[source.origin] for agent, source in sources.items()}

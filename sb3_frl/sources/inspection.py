@@ -9,6 +9,8 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_frl import wrappers
+from sb3_frl.envs.compiled_env import CompiledEnv
+from sb3_frl.envs.snapshot import Snapshot
 from sb3_frl.sources.monitors import Tally
 
 #: Wrappers that ``gym.make`` adds and that change nothing.
@@ -40,7 +42,8 @@ def is_plain_monitor(layer: gym.Env) -> bool:
 def is_memoryless(env: gym.Env) -> bool:
     """Whether we know that nothing in the env outlives a seeded reset, so that agents can share copies of it."""
     *outer, base = layers(env)
-    return type(base).__module__.startswith(_MEMORYLESS) and all(
+    known = type(base).__module__.startswith(_MEMORYLESS)
+    return (known or (isinstance(base, CompiledEnv) and Snapshot(type(base)).keeps_nothing(base))) and all(
         type(layer) in (*BOOKKEEPING, Monitor, Tally)
         or is_time_limit(layer)
         or type(layer).__module__ == wrappers.__name__

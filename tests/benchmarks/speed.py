@@ -62,7 +62,7 @@ def general():
         ("LunarLander-v3", {"n_rounds": 4}),
         ("LunarLander-v3", {"n_rounds": 4, "engine": "envpool"}),
         ("HalfCheetah-v5", {"n_rounds": 1}),
-        ("Acrobot-v1", {"n_rounds": 1}),
+        ("Acrobot-v1", {"n_rounds": 1, "engine": "general"}),
     ]:
         list(pool.map(bare_rate, [env] * cores, [0.3] * cores))
         bare, together = bare_rate(env, 2), sum(pool.map(bare_rate, [env] * cores, [2] * cores))

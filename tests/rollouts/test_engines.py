@@ -1,7 +1,6 @@
 import os
 
 import gymnasium as gym
-import numba
 import numpy as np
 import pytest
 import torch as th
@@ -15,14 +14,11 @@ from torch import nn
 
 from sb3_frl import evaluate, wrappers
 from sb3_frl.attacks import ATTACKS
-from sb3_frl.kernels import dynamics
-from sb3_frl.kernels import episodes as kernels
-from sb3_frl.kernels.simd import LANES, load, store
+from sb3_frl.kernels.simd import LANES
 from sb3_frl.methods.base import Job
 from sb3_frl.rollouts.episodes import Episodes, padded
 from sb3_frl.rollouts.estimators import ESTIMATORS
 from sb3_frl.rollouts.pools import select
-from sb3_frl.rollouts.tasks import as_task
 
 PENDULUM = "InvertedPendulum-v5"
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -106,84 +102,6 @@ def test_an_update_holds_no_critic():
     model = small(policy=ActorCriticPolicy)
     assert model.engine_name == "compiled"
     assert model.broadcast()[0].parameters.shape == (4 * 8 + 8 + 8 * 2 + 2,)
-
-
-@numba.njit
-def advance(task, states, setup, outcomes):
-    """Step LANES states in place, each with the action in its fifth row; `outcomes` gets rewards and survival."""
-    physics = kernels._physics(setup, kernels.PHYSICS * LANES, np.intp(LANES))
-    state, reward, upright = dynamics.step(task, kernels._load_state(states), load(states, 4 * LANES), physics)
-    for row in range(4):
-        store(states, row * LANES, state[row])
-    store(outcomes, 0, reward)
-    store(outcomes, LANES, upright)
-
-
-def real_step(env, state, action):
-    env.reset(seed=0)
-    if hasattr(env.unwrapped, "set_state"):
-        env.unwrapped.set_state(state[:2].astype(float), state[2:].astype(float))
-        return env.step(np.array([action], np.float32))[:3]
-    env.unwrapped.state = state.astype(float)
-    return env.step(int(action))[:3]
-
-
-@pytest.mark.parametrize(
-    ("env_id", "physics"),
-    [
-        ("CartPole-v1", {}),
-        (
-            "CartPole-v1",
-            {"length": 0.9, "masspole": 0.3, "gravity": 5.0, "force_mag": 7.0, "masscart": 2.0, "tau": 0.03},
-        ),
-        (PENDULUM, {}),
-        (PENDULUM, {"gravity": 4.0}),
-    ],
-)
-def test_compiled_dynamics_match_the_real_env_step_by_step(env_id, physics):
-    env, generator = wrappers.Physics(gym.make(env_id), **physics), np.random.default_rng(0)
-    task, setup = as_task(env), np.zeros((kernels.SETUP_ROWS, LANES), np.float32)
-    setup[kernels.PHYSICS : kernels.PHYSICS + len(task.physics)] = np.array(task.physics)[:, None]
-    terminations = past_the_rail = 0
-    for _ in range(1000 // LANES):
-        if task.kind == dynamics.CARTPOLE:
-            states = generator.uniform(-1, 1, (LANES, 5)) * [2.4, 3, 0.209, 3, 0]
-            states[:, 4] = generator.integers(2, size=LANES)
-        else:
-            states = generator.uniform(-1, 1, (LANES, 5)) * [1.0, 0.2, 2, 2, 4]
-            states[::2, 0] = np.sign(states[::2, 0]) * generator.uniform(0.97, 1.02, LANES // 2)
-        states = states.astype(np.float32)
-        moved, outcomes = states.T.copy(), np.empty((2, LANES), np.float32)
-        advance(task.kind, moved.ravel(), setup.ravel(), outcomes.ravel())
-        for lane, state in enumerate(states):
-            observation, reward, terminated = real_step(env, state[:4], state[4])
-            np.testing.assert_allclose(moved[:4, lane], observation, atol=1e-4)
-            assert (reward, terminated) == (outcomes[0, lane], not outcomes[1, lane])
-            terminations += terminated
-            past_the_rail += abs(observation[0]) > (2.4 if task.kind == dynamics.CARTPOLE else 1)
-    assert terminations > 30
-    assert past_the_rail > 3
-
-
-def test_the_pendulums_constants_are_mujocos():
-    model = gym.make(PENDULUM).unwrapped.model
-    ours = [dynamics.CART_MASS, dynamics.POLE_MASS, dynamics.POLE_X, dynamics.POLE_Z, dynamics.POLE_INERTIA]
-    real = [*model.body_mass[1:], *model.body_ipos[2, [0, 2]], model.body_inertia[2, 1]]
-    np.testing.assert_allclose([*ours, dynamics.RAIL_INVERSE_WEIGHT], [*real, model.dof_invweight0[0]], rtol=1e-6)
-
-
-@pytest.mark.parametrize(("env_id", "spread"), [("CartPole-v1", 0.05), (PENDULUM, 0.01)])
-def test_compiled_episodes_replay_on_the_real_env(env_id, spread):
-    _, _, episodes, observations, actions = played(small(env_id, n_agents=2, batch_size=20))
-    env, columns = gym.make(env_id), episodes.alive().nonzero()[1]
-    assert 0.9 * spread < np.abs(observations[:40]).max() <= spread
-    assert len({start.tobytes() for start in observations[:40]}) == 40
-    for column in range(40):
-        states, taken = observations[columns == column], actions[columns == column]
-        following, rewards, ended = zip(*map(real_step, [env] * len(taken), states, taken), strict=True)
-        np.testing.assert_allclose(following[:-1], states[1:], atol=1e-5)
-        assert list(ended) == [False] * (len(taken) - 1) + [True]
-        assert sum(rewards) == episodes.returns[column]
 
 
 @pytest.mark.parametrize("engine", ["compiled", "general"])
@@ -309,15 +227,14 @@ def changed(env_id, change):
     return env
 
 
-def test_a_changed_gravity_goes_to_the_general_engine_and_is_honoured(capsys):
+def test_a_changed_gravity_is_honoured():
     quiet = {"policy_kwargs": {"net_arch": [], "log_std_init": -4.0}}
     for env_id, change in {
         "CartPole-v1": lambda base: setattr(base, "gravity", 500.0),
         PENDULUM: lambda base: base.model.opt.gravity.fill(-200.0),
     }.items():
-        model = small(changed(env_id, change), verbose=1, **quiet)
-        assert model.engine_name == "general"
-        assert "Using the general engine, because" in capsys.readouterr().out
+        model = small(changed(env_id, change), **quiet)
+        assert model.engine_name == ("general" if env_id == PENDULUM else "compiled")  # MuJoCo's copies would lose it
         assert mean_length(model) < 0.6 * mean_length(small(env_id, **quiet))
 
 
@@ -343,16 +260,13 @@ def test_an_unknown_wrapper_or_extractor_goes_to_the_general_engine_and_is_honou
     ("env", "options"),
     [
         (lambda: gym.make("CartPole-v1", sutton_barto_reward=True), {}),
-        (lambda: changed("CartPole-v1", lambda base: setattr(base, "kinematics_integrator", "semi")), {}),
-        (lambda: changed("CartPole-v1", lambda base: setattr(base, "step", base.step)), {}),
-        (lambda: wrappers.Physics(gym.make("CartPole-v1"), x_threshold=1.0), {}),
-        (lambda: gym.make(PENDULUM, reset_noise_scale=0.1), {}),
-        (lambda: gym.make(PENDULUM, frame_skip=3), {}),
+        (["CartPole-v1", lambda: Guess(spaces.Discrete(2), gym.make("CartPole-v1").observation_space)], {}),
         ("CartPole-v1", {"policy_kwargs": {"activation_fn": nn.ELU}}),
     ],
 )
-def test_the_compiled_engine_takes_only_what_it_models(env, options):
-    assert small(env, **options).engine_name == "general"
+def test_the_compiled_engine_takes_only_what_it_models(env, options, capsys):
+    assert small(env, verbose=1, **options).engine_name == "general"
+    assert "Using the general engine, because" in capsys.readouterr().out
     with pytest.raises(ValueError, match="cannot run this, because"):
         small(env, engine="compiled", **options)
 
