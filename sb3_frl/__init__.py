@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from sb3_frl.aggregators import Rule as Rule
     from sb3_frl.aggregators import aggregate as aggregate
     from sb3_frl.aggregators import register_aggregator as register_aggregator
+    from sb3_frl.algorithms.evaluation import EnsembleEvalCallback as EnsembleEvalCallback
     from sb3_frl.algorithms.evaluation import evaluate as evaluate
+    from sb3_frl.algorithms.evaluation import evaluate_ensemble as evaluate_ensemble
     from sb3_frl.algorithms.federated import Federated as Federated
     from sb3_frl.algorithms.fedpg import FedPG as FedPG
     from sb3_frl.attacks import Affine as Affine
@@ -22,8 +24,6 @@ if TYPE_CHECKING:
     from sb3_frl.attacks import Poison as Poison
     from sb3_frl.attacks import View as View
     from sb3_frl.attacks import register_attack as register_attack
-    from sb3_frl.ensemble.evaluation import EnsembleEvalCallback as EnsembleEvalCallback
-    from sb3_frl.ensemble.evaluation import evaluate_ensemble as evaluate_ensemble
     from sb3_frl.ensemble.policy import EnsembleVotingPolicy as EnsembleVotingPolicy
     from sb3_frl.envs.compiled_env import CompiledEnv as CompiledEnv
     from sb3_frl.errors import TooFewAgentsError as TooFewAgentsError
@@ -40,8 +40,8 @@ _HOMES = {
     "CompiledEnv": "envs.compiled_env",
     "evaluate": "algorithms.evaluation",
     "EnsembleVotingPolicy": "ensemble.policy",
-    "EnsembleEvalCallback": "ensemble.evaluation",
-    "evaluate_ensemble": "ensemble.evaluation",
+    "EnsembleEvalCallback": "algorithms.evaluation",
+    "evaluate_ensemble": "algorithms.evaluation",
     "aggregate": "aggregators",
     "register_aggregator": "aggregators",
     "register_attack": "attacks",

@@ -22,11 +22,15 @@ Imports = Annotated[
 AllowPickle = Annotated[bool, typer.Option("--allow-pickle", help="Load custom objects. This runs code from the file.")]
 
 
-def _import(modules: list[str] | None) -> None:
+def _import(modules: list[str] | None, env: str | None = None) -> tuple[list[str], str | None]:
+    """Import the modules, and return them with the env's id. An env typed as ``module:Env`` names one more."""
+    module, colon, env_id = (env or "").rpartition(":")
+    modules = [*(modules or []), *([module] if colon else [])]
     if modules:
         sys.path.insert(0, str(Path.cwd()))
-    for module in modules or []:
+    for module in modules:
         __import__(module.removesuffix(".py"))
+    return modules, env_id or None
 
 
 @app.command()
@@ -53,20 +57,21 @@ def train(
     from sb3_frl.algorithms.evaluation import evaluate
     from sb3_frl.experiments import single
 
-    _import(modules)
+    modules, env = _import(modules, env)
     settings = single.parse_overrides(overrides or [])
-    if resume:
-        model, path = single.reopen(out, env, config, settings, allow_pickle)
-    else:
-        model, path = single.start(out, env, config, settings)
-    if tensorboard:
-        model.tensorboard_log = str(path.parent)
-    new_budget = "n_rounds" in settings or "n_timesteps" in settings
-    if not single.train(model, path, checkpoint_every, progress, new_budget):
-        print(f"Interrupted after round {model.num_rounds}. Go on with: {single.resume_command(path)}", file=sys.stderr)
-        raise typer.Exit(130)
-    print(f"Test reward: {evaluate(model):.1f} after {model.num_rounds} rounds and {model.num_timesteps:,} steps")
+    opened = (
+        single.reopen(out, env, config, settings, allow_pickle) if resume else single.start(out, env, config, settings)
+    )
+    with opened as training:
+        model, path, _ = training
+        if tensorboard:
+            model.tensorboard_log = str(path.parent)
+        if not single.train(training, checkpoint_every, progress):
+            command = single.resume_command(path, modules, allow_pickle, overrides or [])
+            print(f"Interrupted after round {model.num_rounds}. Go on with: {command}", file=sys.stderr)
+            raise typer.Exit(130)
     print(f"Saved {path}")
+    print(f"Test reward: {evaluate(model):.1f} after {model.num_rounds} rounds and {model.num_timesteps:,} steps")
 
 
 @app.command()
@@ -81,10 +86,10 @@ def evaluate(
     """Print a saved model's test reward and, for an ensemble, its certified shares."""
     from sb3_frl.experiments import single
 
-    _import(modules)
-    results = single.assess(model, env, episodes, seed, allow_pickle)
-    print(f"Test reward: {results.pop('test_reward'):.1f} over {episodes} episodes")
-    for name, share in results.items():
+    _, env = _import(modules, env)
+    reward, shares = single.assess(model, env, episodes, seed, allow_pickle)
+    print(f"Test reward: {reward:.1f} over {episodes} episodes")
+    for name, share in shares.items():
         print(f"{name}: {share:.3f}")
 
 

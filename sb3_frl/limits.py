@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -25,16 +24,21 @@ YAML_BYTES = Limit("the YAML file's size in bytes", 1_000_000, "is this the righ
 YAML_DEPTH = Limit("the YAML file's nesting", 20, "flatten it")
 YAML_NODES = Limit("the number of YAML values, with aliases expanded,", 100_000, "use fewer nested aliases")
 ARCHIVE_BYTES = Limit("the saved file's unpacked size in bytes", 8_000_000_000, "is this the right file?")
-ARRAY_VALUES = Limit("the size of an array in a saved file", 100_000_000, "is this the right file?")
+ARRAY_BYTES = Limit("the size in bytes of the arrays in a saved file's settings", 200_000_000, "is it the right file?")
+SPACE_VALUES = Limit("the number of values in an observation or action, one-hot", 20_000_000, "use a smaller space")
+STACKED_FRAMES = Limit("the number of stacked frames", 1_000, "stack fewer")
+ENVS = Limit("the number of envs in one VecEnv", 1_024, "lower n_envs or envs_per_site")
 SWEEP_RUNS = Limit("the sweep's number of runs", 100_000, "split it into several sweeps")
 
 #: Steps after which an episode with no time limit and no `horizon` is taken to be endless.
 ENDLESS_EPISODE = 10_000
+#: The same for a test episode, which is not kept in memory.
+ENDLESS_TEST_EPISODE = 1_000_000
 
 
-def least_parameters(net_arch: Any) -> int:
+def least_parameters(net_arch: object) -> int:
     """A lower bound on a network's size, to check before it is built."""
     if isinstance(net_arch, dict):
         return sum(map(least_parameters, net_arch.values()))
-    widths = [width for width in net_arch or [] if isinstance(width, int)]
+    widths = [width for width in net_arch if isinstance(width, int)] if isinstance(net_arch, list | tuple) else []
     return sum((a + 1) * b for a, b in itertools.pairwise([1, *widths]))

@@ -7,7 +7,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, TypeVar, cast, dataclass_transform
+from typing import Annotated, Any, Generic, TypeVar, cast, dataclass_transform, get_args, get_origin
 
 import pydantic
 from pydantic.dataclasses import is_pydantic_dataclass
@@ -44,9 +44,30 @@ def check_keys(kind: str, given: Iterable[object], known: Iterable[str]) -> None
             raise unknown(kind, name, known)
 
 
+def _leaves(annotation: object) -> list[object]:
+    parts = get_args(annotation)[:1] if get_origin(annotation) is Annotated else get_args(annotation)
+    return [leaf for part in parts for leaf in _leaves(part)] or [annotation]
+
+
+def _holds_bool(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_bool, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bool)
+
+
+def _check_numbers(cls: Any, values: Mapping[str, object], kind: str) -> None:
+    """Pydantic would take True for 1. Only SB3's ``verbose`` is meant that way."""
+    for field in dataclasses.fields(cls):
+        if field.name != "verbose" and _holds_bool(value := values.get(field.name)):
+            types = _leaves(field.type)
+            if (int in types or float in types) and bool not in types and Any not in types:
+                raise ValueError(f"Bad {kind} {field.name}={value!r}: it must be a number, not true or false")
+
+
 def build(cls: type[T], values: Mapping[str, Any], kind: str = "argument") -> T:
     """Build an `options` class, turning pydantic's report into one line."""
     check_keys(kind, values, keywords(cls))
+    _check_numbers(cls, values, kind)
     try:
         return cls(**values)
     except pydantic.ValidationError as error:

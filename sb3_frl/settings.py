@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import inspect
 import math
 import os
 import typing
@@ -11,11 +10,13 @@ from typing import Annotated, TypeVar
 
 import torch as th
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, SkipValidation
+from stable_baselines3.common.utils import get_device
 
 from sb3_frl import limits, registry
 from sb3_frl.aggregators import Aggregator
 from sb3_frl.registry import canonical, options
 from sb3_frl.sources.base import SiteEnv
+from sb3_frl.storage.arguments import checked, parameters
 from sb3_frl.storage.literals import interpret
 
 DEFAULT_AGENTS = 30
@@ -40,9 +41,21 @@ def usual_attackers(n_agents: int) -> int:
 
 
 def _rate(value: object) -> object:
-    if value is None or callable(value) or (isinstance(value, int | float) and 0 <= value < math.inf):
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+    if value is None or callable(value) or is_number:
         return value
     raise ValueError('it must be a number, a schedule, or text such as "lin_0.001"')
+
+
+def _device(value: str | th.device) -> str | th.device:
+    try:
+        if value != "auto" and (device := get_device(value)).type != "cpu":
+            th.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise ValueError(
+            'torch has no such device here: use "auto", "cpu", or a GPU such as "cuda" or "cuda:1"'
+        ) from None
+    return value
 
 
 def _one_of(kind: str, *names: str) -> BeforeValidator:
@@ -89,7 +102,7 @@ class Settings:
     tensorboard_log: Annotated[str | os.PathLike | None, Mark.VERBATIM | Mark.INCIDENTAL | Mark.ASSIGNABLE]
     verbose: Annotated[int, Mark.INCIDENTAL | Mark.ASSIGNABLE]
     seed: Annotated[NonNegativeInt | None, Mark.ASSIGNABLE]
-    device: Annotated[str | th.device, Mark.MACHINE]
+    device: Annotated[str | th.device, AfterValidator(_device), Mark.MACHINE]
 
     def __post_init__(self) -> None:
         n = self.agent_count
@@ -159,6 +172,7 @@ class FederatedSettings(Settings):
 
     def __post_init__(self) -> None:
         Settings.__post_init__(self)
+        limits.ENVS.check(self.envs_per_site)
         if self.server_learning_rate is None:
             raise ValueError("server_learning_rate must be a number or a schedule, not None")
 
@@ -180,19 +194,21 @@ def make_settings(cls: type[AnySettings], arguments: Mapping[str, object]) -> An
 
 
 def check_policy_kwargs(policy_class: type, policy_kwargs: Mapping[str, object] | None) -> None:
-    """Name a mistyped key, which SB3 would report from deep inside a constructor."""
-    known: set[str] = set()
-    for cls in policy_class.__mro__:
-        if "__init__" in vars(cls):
-            parameters = inspect.signature(vars(cls)["__init__"]).parameters
-            known |= parameters.keys()
-            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-                break
-    taken = {"self", "args", "kwargs", "observation_space", "action_space", "lr_schedule"}
-    registry.check_keys("policy_kwargs key", policy_kwargs or {}, known - taken)
-    net_arch = (policy_kwargs or {}).get("net_arch") or []
+    """Name a mistyped key or value, which SB3 would report from deep inside a constructor."""
+    known = parameters(policy_class)
+    taken = {"observation_space", "action_space", "lr_schedule"}
+    registry.check_keys("policy_kwargs key", policy_kwargs or {}, known.keys() - taken)
+    given = checked("policy_kwargs value", policy_kwargs or {}, policy_class)
+    optimizer, its_kwargs = given.get("optimizer_class", th.optim.Adam), given.get("optimizer_kwargs") or {}
+    if isinstance(optimizer, type) and optimizer.__module__.startswith("torch."):
+        # A2C brings RMSprop unless a class is named.
+        others = parameters(th.optim.RMSprop) if "optimizer_class" not in given else {}
+        registry.check_keys("optimizer_kwargs key", its_kwargs, {*parameters(optimizer), *others})
+        checked("optimizer_kwargs value", its_kwargs, optimizer)
+    net_arch = (policy_kwargs or {}).get("net_arch")
+    net_arch = [] if net_arch is None else net_arch
     for widths in net_arch.values() if isinstance(net_arch, dict) else [net_arch]:
         if not isinstance(widths, list | tuple) or not all(
-            isinstance(w, dict) or (isinstance(w, int) and w > 0) for w in widths
+            isinstance(w, dict) or (type(w) is int and w > 0) for w in widths
         ):
             raise ValueError(f"net_arch={net_arch!r} must list positive whole widths, such as [64, 64]")

@@ -152,9 +152,17 @@ class Physics(gym.Wrapper, RecordConstructorArgs):
     def __init__(self, env: gym.Env, **constants: Any) -> None:
         RecordConstructorArgs.__init__(self, **constants)
         gym.Wrapper.__init__(self, env)
+        for name, value in constants.items():
+            if (
+                isinstance(value, bool)
+                or np.ndim(value)
+                or not isinstance(value, SupportsFloat)
+                or not math.isfinite(value)
+            ):
+                raise ValueError(
+                    f"Physics: {name}={value!r} must be one finite number. For sites that differ, give each its own env"
+                )
         self.constants = {name: float(value) for name, value in constants.items()}
-        if not all(map(math.isfinite, self.constants.values())):
-            raise ValueError(f"Physical constants must be finite, not {constants}")
         self._apply()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

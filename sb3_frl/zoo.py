@@ -2,25 +2,31 @@
 
 import argparse
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sb3_frl import extras
 from sb3_frl.algorithms import configs
 from sb3_frl.algorithms.federated import Federated
 from sb3_frl.algorithms.fedpg import FedPG
 
+if TYPE_CHECKING:
+    import optuna
+
+Hyperparameters = Mapping[str, float | None]
+
 #: Each ``--algo``, and the config that it takes if ``--conf-file`` names none.
 _ALGOS = {"fedpg": (FedPG, "fedpg"), "federated": (Federated, "federated_ppo")}
 
 
-def _convert_fedpg(sampled: dict[str, Any]) -> dict[str, Any]:
+def _convert_fedpg(sampled: Mapping[str, float]) -> Hyperparameters:
     # The Zoo spaces a trial's evaluations by n_timesteps, so a trial must not end sooner, after n_rounds.
     converted = {name: value for name, value in sampled.items() if name != "one_minus_gamma"}
-    return converted | {"gamma": 1 - sampled["one_minus_gamma"], "n_rounds": None}
+    return {**converted, "gamma": 1 - sampled["one_minus_gamma"], "n_rounds": None}
 
 
-def _sample_fedpg(trial: Any, *_: Any) -> dict[str, Any]:
+def _sample_fedpg(trial: "optuna.Trial", *_: object) -> Hyperparameters:
     trial.suggest_float("learning_rate", 3e-4, 3e-2, log=True)
     trial.suggest_float("one_minus_gamma", 1e-3, 5e-2, log=True)
     trial.suggest_categorical("batch_size", [4, 8, 16, 32])
@@ -28,11 +34,11 @@ def _sample_fedpg(trial: Any, *_: Any) -> dict[str, Any]:
     return _convert_fedpg(trial.params)
 
 
-def _convert_federated(sampled: dict[str, Any]) -> dict[str, Any]:
-    return sampled | {"n_rounds": None}
+def _convert_federated(sampled: Mapping[str, float]) -> Hyperparameters:
+    return {**sampled, "n_rounds": None}
 
 
-def _sample_federated(trial: Any, *_: Any) -> dict[str, Any]:
+def _sample_federated(trial: "optuna.Trial", *_: object) -> Hyperparameters:
     trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
     trial.suggest_float("server_learning_rate", 0.5, 2.0)
     trial.suggest_categorical("local_steps", [128, 256, 512, 1024])

@@ -1,14 +1,19 @@
+import contextlib
+import io
 import os
+import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from helpers import living, start, wait_until, weights
 
 from sb3_frl import Federated, FedPG, cli, evaluate
+from sb3_frl.experiments import single
 
 TINY = ["-s", "n_agents=4", "-s", "batch_size=4", "-s", "seed=0", "--no-progress"]
 
@@ -73,6 +78,43 @@ def test_a_config_that_names_an_algorithm_trains_federated(run):
     assert Path("runs/CartPole-v1_1/Federated_1").is_dir()
 
 
+def test_resuming_takes_a_budget_of_either_kind(run):
+    def rounds_after(*arguments):
+        assert run("train", "CartPole-v1", "-o", "run", *TINY, "-s", "horizon=5", *arguments)[0] == 0
+        return FedPG.load("run/model").num_rounds  # of 80 steps each
+
+    assert rounds_after("-c", "fang2025", "-s", "n_timesteps=100") == 2
+    assert rounds_after("--resume", "-s", "n_rounds=4") == 4
+    assert rounds_after("--resume", "-s", "n_timesteps=480") == 6
+    assert rounds_after("--resume") == 6
+    Path("longer.yml").write_text("default: {n_rounds: 8}")
+    assert rounds_after("--resume", "-c", "longer.yml") == 8
+
+
+def test_runs_that_start_together_never_share_a_folder(run):
+    with single.start(None, "CartPole-v1", None, {}) as first, single.start(None, "CartPole-v1", None, {}) as second:
+        assert first.path != second.path
+        assert "Another training is running" in run("train", "CartPole-v1", "-o", str(first.path.parent))[0]
+        first.model.save(first.path)
+        assert "Another training is running" in run("train", "--resume", "-o", str(first.path.parent))[0]
+
+
+def test_the_printed_resume_command_works_and_keeps_what_the_model_does_not_hold(run, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("my_env.py").write_text(
+        "import gymnasium\n"
+        "gymnasium.register('Mine-v0', 'gymnasium.envs.classic_control:CartPoleEnv', max_episode_steps=5)"
+    )
+    Path("my_other.py").touch()
+    with monkeypatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as errors:
+        patch.setattr(FedPG, "resume", mock.Mock(side_effect=KeyboardInterrupt))
+        settings = [*TINY, "-s", "n_rounds=2", "-s", "n_workers=1"]
+        assert run("train", "my_env:Mine-v0", "-o", "my run", "--import", "my_other", *settings)[0] == 130
+    command = errors.getvalue().partition("Go on with: ")[2].strip()
+    assert command == "sb3-frl train --resume --out 'my run' --import my_other --import my_env --set n_workers=1"
+    assert "Test reward: 5.0 after 2 rounds" in run(*shlex.split(command)[1:])[1]
+
+
 def test_list_shows_what_an_imported_module_registers(run, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     Path("my_rules.py").write_text("import sb3_frl\nsb3_frl.register_aggregator('first_row', lambda rows: rows[0])")
@@ -89,6 +131,8 @@ def test_list_shows_what_an_imported_module_registers(run, monkeypatch):
         (["train", "--resume", "-o", "nowhere"], "earlier run"),
         (["evaluate", "nothing.zip"], "No such file"),
         (["report", "."], "holds no sweep"),
+        (["train", "CartPole-v1", "-o", f"{os.devnull}/run", "-s", "n_rounds=1e9"], "Cannot write to the folder"),
+        (["train", "CartPole-v1", "-s", "policy_kwargs.net_arch=64"], "such as [64, 64]"),
     ],
 )
 def test_mistakes_get_one_line(run, arguments, message):

@@ -518,8 +518,7 @@ class FederatedAlgorithm(BaseAlgorithm):
         env = recipe.make(interpret("gamma", arguments.get("gamma")))
         model = cls(arguments.pop("policy", "MlpPolicy"), env, **arguments)
         model.env_recipe = None if ":" in env_id else recipe
-        # RL Zoo insists on n_timesteps. Beside n_rounds it is only the Zoo's upper bound.
-        model.default_timesteps = None if model.n_rounds else steps
+        model.default_timesteps = steps
         return model
 
     def saved_settings(self) -> dict[str, Any]:

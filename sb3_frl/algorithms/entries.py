@@ -1,10 +1,10 @@
 """One env's entry of a config, split into what the constructor takes and what RL Zoo keeps for itself."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sb3_frl import registry
+from sb3_frl.algorithms import configs
 from sb3_frl.algorithms.recipes import EnvRecipe
 from sb3_frl.storage.literals import interpret
 
@@ -23,7 +23,5 @@ def split(
     recipe = registry.build(
         EnvRecipe, {"env_id": env_id} | {k: v for k, v in described.items() if v is not None}, "setting"
     )
-    steps = interpret("n_timesteps", arguments.pop("n_timesteps", None))
-    if steps is not None and not (isinstance(steps, int | float) and 1 <= steps < math.inf):
-        raise ValueError(f"Bad setting n_timesteps={steps!r}: it must be a positive number, such as 1e6")
-    return arguments, recipe, None if steps is None else int(steps)
+    steps = configs.timesteps(arguments.pop("n_timesteps", None))
+    return arguments, recipe, steps

@@ -1,86 +1,80 @@
-"""The test reward: deterministic episodes on the real environment."""
+"""Testing a model: its reward and, for an ensemble, its members' rewards and how much of its play is certified."""
 
+import contextlib
 import functools
 import logging
+import os
 from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import configure
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.type_aliases import PolicyPredictor
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_frl import limits, rng
-from sb3_frl.ensemble.evaluation import Witness
+from sb3_frl.algorithms.recipes import EnvRecipe
+from sb3_frl.ensemble.certified import CertifyingPlayer
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
-from sb3_frl.policies.isolation import one_thread
-from sb3_frl.rollouts.cache import EnvCache
-from sb3_frl.rollouts.episodes import EnvError
-from sb3_frl.rollouts.pools import GymPool, select
-from sb3_frl.sources import make_source
+from sb3_frl.evaluation import TestEnv, play
 from sb3_frl.sources.base import EnvSource
-
-_AT_ONCE = 50
-
-
-def play(
-    model: Any, site: EnvSource, n_episodes: int, seed: int, witness: Witness | None = None
-) -> tuple[np.ndarray, list]:
-    """The episodes' returns and, if a witness plays them, its rows for each."""
-    policy = getattr(model, "policy", model)
-    # As an ensemble of one, an MLP runs in the kernels, and NaN weights do not raise.
-    player = witness or (policy if isinstance(policy, EnsembleVotingPolicy) else EnsembleVotingPolicy([policy]))
-    horizon = getattr(model, "horizon", None)
-    normalizer = None if hasattr(model, "fixed_statistics") else getattr(model, "_vec_normalize_env", None)
-    if not site.can_copy and isinstance(site.env, VecEnv):
-        site.env.seed(rng.seed(seed, "test"))
-        return np.array(evaluate_policy(player, site.env, n_episodes, return_episode_rewards=True, warn=False)[0]), []
-    returns, cache = np.zeros(n_episodes), EnvCache()
-    rows: list[list[np.ndarray]] = [[] for _ in range(n_episodes)]
-    at_once = _AT_ONCE if site.can_copy and not site.behaviour.exclusive else 1
-    try:
-        for start in range(0, n_episodes, at_once):
-            count = min(at_once, n_episodes - start)
-            pool = GymPool(cache.lend([site] * count, [0] * count) if site.can_copy else [site.env], [0] * count)  # type: ignore[list-item]
-            running, t = np.arange(count), 0
-            observations = pool.reset([rng.seed(seed, "test", start + index) for index in range(count)])
-            while len(running) and t != horizon:
-                if t == limits.ENDLESS_EPISODE and site.info.time_limit is None and horizon is None:
-                    raise ValueError(f"A test episode has not ended after {t:,} steps: wrap the env in TimeLimit")
-                actions = player.predict(normalizer.normalize_obs(observations) if normalizer else observations)[0]
-                for index, row in zip(running, witness.last if witness else [], strict=False):
-                    rows[start + index].append(row)
-                observations, rewards, ended, _ = pool.step(running, actions)
-                returns[start + running] += np.ravel(rewards)
-                if ended:
-                    going = np.delete(np.arange(len(running)), ended)
-                    running, observations = running[going], select(observations, going)
-                t += 1
-    except EnvError as error:
-        raise error.__cause__ or error from None
-    finally:
-        cache.close()
-    return returns, [np.array(episode) for episode in rows] if witness else []
+from sb3_frl.sources.factory import FactorySource, from_factory
+from sb3_frl.sources.normalizers import FixedStatistics, observation_normalizer, switch_off
 
 
-def mean_return(model: Any, site: EnvSource, n_episodes: int, seed: int) -> float:
-    if n_episodes < 1:
-        raise ValueError(f"n_episodes={n_episodes} must be at least 1")
-    with one_thread():
-        return float(play(model, site, n_episodes, seed)[0].mean())
-
-
-def site_to_test(model: Any, env: Any = None) -> EnvSource:
-    """The site for `env`; by default the env that the model was made for, without poisoning or reward noise."""
+def _test_env(model: PolicyPredictor, env: str | TestEnv | None, stack: contextlib.ExitStack) -> TestEnv:
     if env is None:
-        if getattr(model, "env_recipe", None) is None:
+        recipe: EnvRecipe | None = getattr(model, "env_recipe", None)
+        if recipe is None:
             raise ValueError("This model was not made from an env id or a config: pass the env to test on")
-        env = model.env_recipe.make(for_testing=True)
-        if isinstance(env, VecEnv) and (normalizer := unwrap_vec_normalize(env)):
+        env = recipe.make(for_testing=True)
+        if isinstance(env, VecEnv):
+            stack.callback(env.close)
+    elif callable(env) and not isinstance(env, gym.Env):
+        source = from_factory(env)
+        env = env if isinstance(source, FactorySource) else source.env  # ``lambda: env`` is not ours to close
+    elif not isinstance(env, str | gym.Env | VecEnv):
+        raise ValueError(f"env must be an id, a factory, a Gymnasium env or a VecEnv, not {type(env).__name__}")
+    if hasattr(model, "copy_statistics_to") and (normalizer := observation_normalizer(env)):
+        stack.callback(setattr, normalizer, "obs_rms", normalizer.obs_rms)
+        if getattr(model, "fixed_statistics", None) is None:
+            switch_off(normalizer)  # the policy takes raw observations
+        else:
             model.copy_statistics_to(normalizer)
-    statistics = getattr(model, "fixed_statistics", None)
-    return make_source(env, statistics and statistics.wrap)
+    return EnvRecipe(env_id=env.strip()).factory() if isinstance(env, str) else env
+
+
+def _statistics(model: PolicyPredictor) -> FixedStatistics | None:
+    """Those of the ``VecNormalize`` whose output the model's policy takes."""
+    if hasattr(model, "fixed_statistics") or not isinstance(model, BaseAlgorithm):
+        return getattr(model, "fixed_statistics", None)
+    normalizer = observation_normalizer(model.get_vec_normalize_env())
+    return None if normalizer is None else FixedStatistics.of(normalizer)
+
+
+def _mean_return(
+    model: PolicyPredictor, player: PolicyPredictor, env: str | TestEnv | None, n_episodes: int, seed: int
+) -> float:
+    """Let `player` act for the model: with its statistics and its horizon, and by default in its env."""
+    with contextlib.ExitStack() as stack:
+        returns = play(
+            player,
+            _test_env(model, env, stack),
+            n_episodes,
+            seed,
+            horizon=getattr(model, "horizon", None),
+            always_cut=env is None,
+            statistics=_statistics(model),
+        )
+    return float(returns.mean())
+
+
+def _site_return(policy: BasePolicy, source: EnvSource, n_episodes: int, seed: int, horizon: int | None) -> float:
+    env = source.make if source.can_copy else source.env
+    independent = source.behaviour.repeats and not source.behaviour.exclusive
+    return float(play(policy, env, n_episodes, seed, horizon=horizon, independent_copies=independent).mean())
 
 
 def evaluate_sites(
@@ -88,12 +82,12 @@ def evaluate_sites(
 ) -> np.ndarray:
     if n_episodes < 1:
         raise ValueError(f"n_episodes={n_episodes} must be at least 1")
-    player, scores = SimpleNamespace(policy=policy, horizon=horizon), {}
+    scores = {}
     for agent, source in sources.items():
         if source.origin not in scores:
             try:
                 scores[source.origin] = source.run_at_site(
-                    functools.partial(mean_return, player, source, n_episodes, seed)
+                    functools.partial(_site_return, policy, source, n_episodes, seed, horizon)
                 )
             except Exception as error:
                 logging.getLogger("sb3_frl").warning("Agent %d's env raised %r, so its score is NaN", agent, error)
@@ -101,10 +95,90 @@ def evaluate_sites(
     return np.array([scores[source.origin] for source in sources.values()])
 
 
-def evaluate(model: Any, env: Any = None, n_episodes: int = 10, seed: int = 0) -> float:
-    """The mean return of deterministic episodes on the real env: ``evaluate_policy``, seeded and in lock step.
+def evaluate(model: PolicyPredictor, env: str | TestEnv | None = None, n_episodes: int = 10, seed: int = 0) -> float:
+    """The mean return of seeded, deterministic episodes, as ``evaluate_policy`` counts it.
 
-    :param model: An SB3 model or policy.
-    :param env: An id, a factory, an env or a VecEnv. By default the id or config that the model was made from.
+    :param model: An SB3 model or policy, or anything else with their ``predict``.
+    :param env: An id, a factory, an env or a VecEnv. By default the id or config that the model was made from,
+        without poisoning or reward noise, and with the model's `horizon`.
     """
-    return mean_return(model, site_to_test(model, env), n_episodes, seed)
+    return _mean_return(model, model, env, n_episodes, seed)
+
+
+def _ensemble(model: PolicyPredictor) -> EnsembleVotingPolicy | None:
+    policy = getattr(model, "policy", model)
+    return policy if isinstance(policy, EnsembleVotingPolicy) else None
+
+
+def evaluate_and_certify(
+    model: PolicyPredictor, env: str | TestEnv | None, n_episodes: int, seed: int, max_radius: float | None = None
+) -> tuple[float, dict[str, float]]:
+    """The result of `evaluate` and, if the model is an ensemble, its agreement and certified shares."""
+    if (ensemble := _ensemble(model)) is None:
+        return evaluate(model, env, n_episodes, seed), {}
+    player = CertifyingPlayer(ensemble, max_radius)
+    return _mean_return(model, player, env, n_episodes, seed), player.shares()
+
+
+def evaluate_ensemble(
+    ensemble: EnsembleVotingPolicy | BaseAlgorithm,
+    env: str | TestEnv | None = None,
+    n_eval_episodes: int = 10,
+    *,
+    seed: int = 0,
+    max_radius: float | None = None,
+    tensorboard_log: str | os.PathLike | None = None,
+    step: int = 0,
+) -> dict[str, float]:
+    """Play the ensemble and each member alone, as `evaluate` does. Returns the results under their ``ensemble/`` tags.
+
+    :param ensemble: An `EnsembleVotingPolicy`, or a model with several groups.
+    :param max_radius: For Box actions, a state is certified if its radius is at most this, and a member agrees if
+        it is this near. A tenth of the action space's diagonal by default.
+    :param tensorboard_log: A folder to log the results to, at `step`.
+    """
+    if (policy := _ensemble(ensemble)) is None:
+        raise ValueError("evaluate_ensemble needs an EnsembleVotingPolicy, or a model with n_groups above 1")
+    reward, shares = evaluate_and_certify(ensemble, env, n_eval_episodes, seed, max_radius)
+    results = {"mean_reward": reward, **shares}
+    for index, member in enumerate(policy.members):
+        alone = EnsembleVotingPolicy([member])  # type: ignore[list-item]
+        results[f"member_{index}_reward"] = _mean_return(ensemble, alone, env, n_eval_episodes, seed)
+    results = {f"ensemble/{name}": value for name, value in results.items()}
+    if tensorboard_log is not None:
+        logger = configure(str(tensorboard_log), ["tensorboard"])
+        for tag, value in results.items():
+            logger.record(tag, value)
+        logger.dump(step)
+        logger.close()
+    return results
+
+
+class EnsembleEvalCallback(BaseCallback):
+    """Logs `evaluate_ensemble` every `eval_freq` steps while a model with several groups trains."""
+
+    def __init__(
+        self,
+        eval_env: str | TestEnv,
+        eval_freq: int = 1_000_000,
+        n_eval_episodes: int = 5,
+        max_radius: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.eval_env, self.eval_freq = eval_env, eval_freq
+        self.n_eval_episodes, self.max_radius = n_eval_episodes, max_radius
+        self.last_results: dict[str, float] = {}
+
+    def _init_callback(self) -> None:
+        if _ensemble(self.model) is None:
+            raise ValueError("EnsembleEvalCallback needs a model with n_groups above 1: use EvalCallback")
+
+    def _on_step(self) -> bool:
+        if self.n_calls % self.eval_freq == 0:
+            self.last_results = evaluate_ensemble(
+                self.model, self.eval_env, self.n_eval_episodes, max_radius=self.max_radius
+            )
+            for tag, value in self.last_results.items():
+                self.logger.record(tag, value)
+            self.logger.dump(self.num_timesteps)
+        return True

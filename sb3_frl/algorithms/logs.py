@@ -34,7 +34,7 @@ class RunLog:
         name = name or self.name
         if root is None:
             self.folder = None
-        elif new or not self.folder or name != self.name or Path(self.folder).parent != Path(root):
+        elif new or not self.folder or name != self.name or Path(self.folder).resolve().parent != Path(root).resolve():
             self.folder = str(Path(root, f"{name}_{get_latest_run_id(glob.escape(str(root)), name) + 1}"))
         if self._opened_for != (verbose, self.folder):
             self._logger.close()

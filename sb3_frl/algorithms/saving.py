@@ -5,7 +5,10 @@ that `_state` names, and those of each part's ``state_dict``. Networks and optim
 """
 
 import dataclasses
+import os
+import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -123,6 +126,18 @@ def _optimizer(settings: Mapping[str, Any]) -> tuple[object, ...]:
     return arguments.get("optimizer_class", th.optim.Adam), *switches
 
 
+def _own_log(path: archive.File, root: str | None) -> str | None:
+    """A file has logs written only to its own folder, or below."""
+    if root is None or (
+        isinstance(path, str | os.PathLike) and Path(root).resolve().is_relative_to(Path(path).resolve().parent)
+    ):
+        return root
+    warnings.warn(
+        f"The model logged to {root}, outside its file's folder: pass tensorboard_log= to go on with that", stacklevel=4
+    )
+    return None
+
+
 def load(
     cls: type[Model],
     path: archive.File,
@@ -148,7 +163,10 @@ def load(
             changes = {"learning_rate": custom_objects["lr_schedule"], **changes}
         arguments = cls.changed_settings(saved, changes)
         spaces = SpacesOnly(arguments.pop("observation_space"), arguments.pop("action_space"))
-        model = cls(arguments.pop("policy"), spaces, **arguments)
+        if "tensorboard_log" not in changes:
+            arguments["tensorboard_log"] = _own_log(path, arguments.get("tensorboard_log"))
+        with archive.networks_within(tensors):
+            model = cls(arguments.pop("policy"), spaces, **arguments)
         settings = model.saved_settings()
         _load_networks(model, tensors, _optimizer(saved) == _optimizer(settings))
         variables = trees.to_arrays(tensors["pytorch_variables"])
@@ -160,7 +178,7 @@ def load(
                 raise ValueError(f"{path} would replace the model's own {name!r}: do not trust it")
             setattr(model, name, value)
         recipe = codec.decode_entries(data["env"], replacements, allow_pickle) if env is None else None
-    except (KeyError, AttributeError, IndexError) as error:
+    except (KeyError, AttributeError, IndexError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}): copy it again") from None
     if env is not None:
         model.set_env(env)

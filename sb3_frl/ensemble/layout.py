@@ -5,8 +5,6 @@ from typing import Any
 
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_frl import limits
-
 
 def flatten(policy: Any, entries: dict[str, Any]) -> Any:
     """The tree of ensembles, whose leaves number the policies. Their arguments go to `entries`."""
@@ -26,7 +24,6 @@ def rebuild(layout: Any, entries: Mapping[str, Any], ensemble_class: type[Any]) 
         return ensemble_class(members, layout["vote"], layout["trim"])
     arguments = {name.partition(".")[2]: value for name, value in entries.items() if name.startswith(f"{layout}.")}
     cls = arguments.pop("policy_class")
-    limits.UPDATE_VALUES.check(limits.least_parameters(arguments.get("net_arch")))
     if "lr_schedule" in arguments:
         arguments["lr_schedule"] = BasePolicy._dummy_schedule
     return cls(**arguments)

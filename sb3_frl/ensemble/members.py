@@ -1,6 +1,7 @@
 """Asking one member for its deterministic actions."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,18 @@ from sb3_frl.errors import NotCompilableError
 from sb3_frl.policies.isolation import complains_of_nan
 from sb3_frl.policies.mlp import as_mlp
 from sb3_frl.policies.normalization import PolicyScaling, scaled
+
+
+class Memory:
+    """The hidden state of each member, which is None unless it is recurrent, and where episodes start."""
+
+    def __init__(self, state: Sequence[Any] | None, episode_start: np.ndarray | None) -> None:
+        self.states, self.episode_start = dict(enumerate(state or ())), episode_start
+
+    def state(self) -> tuple[Any, ...] | None:
+        """What ``predict`` returns, and takes back at the next step."""
+        kept = [member for member, state in self.states.items() if state is not None]
+        return tuple(map(self.states.get, range(max(kept) + 1))) if kept else None
 
 
 class Voter:
@@ -36,17 +49,21 @@ class Voter:
             else outputs
         )
 
-    def actions(self, observations: Any, n_states: int) -> np.ndarray:
+    def actions(self, observations: Any, n_states: int, memory: Memory, member: int) -> np.ndarray:
         """(N, C) actions as ``predict`` returns them, and NaN where the member has no finite output."""
         nothing = np.full((n_states, int(np.prod(self._space.shape or ()))), np.nan)
         if not hasattr(self._policy, "members") and not all(th.isfinite(p).all() for p in self._policy.parameters()):
             return nothing
         try:
-            return self._policy.predict(observations, deterministic=True)[0].reshape(nothing.shape)
+            actions, memory.states[member] = self._policy.predict(
+                observations, memory.states.get(member), memory.episode_start, deterministic=True
+            )
+            return actions.reshape(nothing.shape)
         except ValueError as error:
             if not complains_of_nan(error):
                 raise
-        if n_states > 1:  # the states on which it does not overflow still get its vote
+        # The states on which it does not overflow still get its vote.
+        if n_states > 1 and memory.states.get(member) is None:
             for state in range(n_states):
                 one = slice(state, state + 1)
                 single = (
@@ -54,5 +71,5 @@ class Voter:
                     if isinstance(observations, dict)
                     else observations[one]
                 )
-                nothing[state] = self.actions(single, 1)
+                nothing[state] = self.actions(single, 1, Memory(None, None), member)
         return nothing

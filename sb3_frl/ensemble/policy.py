@@ -14,7 +14,7 @@ from torch import nn
 
 from sb3_frl import geometry
 from sb3_frl.ensemble import layout, votes
-from sb3_frl.ensemble.members import Voter
+from sb3_frl.ensemble.members import Memory, Voter
 from sb3_frl.kernels.threads import in_parts
 from sb3_frl.policies import MlpPolicy
 from sb3_frl.policies.isolation import seeded
@@ -79,7 +79,7 @@ class EnsembleVotingPolicy(BasePolicy):
         self._find_voters()
         return self
 
-    def ballots(self, observation: Any) -> tuple[np.ndarray, np.ndarray, bool]:
+    def ballots(self, observation: Any, memory: Memory) -> tuple[np.ndarray, np.ndarray, bool]:
         """The members' (K, N, C) actions, where each of them votes (K, N), and whether a batch was given."""
         shape, box = self.observation_space.shape, isinstance(self.action_space, spaces.Box)
         if (
@@ -99,9 +99,9 @@ class EnsembleVotingPolicy(BasePolicy):
         tensor, batched = self.obs_to_tensor(observation)
         arrays = _to_numpy(tensor)
         if self._all_mlps:
-            return *self.ballots(arrays)[:2], batched
+            return *self.ballots(arrays, memory)[:2], batched
         n_states = len(next(iter(arrays.values())) if isinstance(arrays, dict) else arrays)
-        actions = np.array([voter.actions(arrays, n_states) for voter in self._voters], dtype=np.float64)
+        actions = np.array([voter.actions(arrays, n_states, memory, k) for k, voter in enumerate(self._voters)], float)
         voting = np.isfinite(actions).all(axis=2)
         if box:
             return actions, voting, batched
@@ -124,11 +124,12 @@ class EnsembleVotingPolicy(BasePolicy):
     def predict(
         self, observation: Any, state: Any = None, episode_start: np.ndarray | None = None, deterministic: bool = True
     ) -> tuple[np.ndarray, Any]:
-        """The vote. It is on deterministic actions whatever `deterministic` says."""
-        return self._on_all_cores(self._vote, observation)[0], state
+        """The vote. It is on deterministic actions whatever `deterministic` says. `state` holds recurrent members'."""
+        memory = Memory(state, episode_start)
+        return self._on_all_cores(lambda part: self._vote(part, memory), observation)[0], memory.state()
 
-    def _vote(self, observation: Any) -> tuple[np.ndarray]:
-        actions, voting, batched = self.ballots(observation)
+    def _vote(self, observation: Any, memory: Memory) -> tuple[np.ndarray]:
+        actions, voting, batched = self.ballots(observation, memory)
         return (self._shaped(self._decide(actions, voting)[0], batched),)
 
     def _on_all_cores(self, call: Callable[[Any], Sequence[np.ndarray]], observation: Any) -> Sequence[np.ndarray]:
@@ -145,14 +146,20 @@ class EnsembleVotingPolicy(BasePolicy):
 
     forward = _predict
 
-    def certify(self, observation: Any, n_byzantine: int = 1) -> Certificate:
-        """The vote, and what `n_byzantine` attackers could have done to it or could still do."""
+    def certify(
+        self, observation: Any, n_byzantine: int = 1, state: Any = None, episode_start: np.ndarray | None = None
+    ) -> Certificate:
+        """The vote, and what `n_byzantine` attackers could have done to it or could still do.
+
+        With recurrent members, pass the `state` and `episode_start` that `predict` gets.
+        """
         if n_byzantine < 0 or n_byzantine % 1:
             raise ValueError(f"n_byzantine={n_byzantine} must be a whole number, at least 0")
-        return Certificate(*self._on_all_cores(lambda part: self._certify(part, n_byzantine), observation))
+        memory = Memory(state, episode_start)
+        return Certificate(*self._on_all_cores(lambda part: self._certify(part, n_byzantine, memory), observation))
 
-    def _certify(self, observation: Any, n_byzantine: int) -> Certificate:
-        ballots, voting, batched = self.ballots(observation)
+    def _certify(self, observation: Any, n_byzantine: int, memory: Memory) -> Certificate:
+        ballots, voting, batched = self.ballots(observation, memory)
         actions, tolerance, radius = self.judge(ballots, voting, n_byzantine)
         shape = (-1,) if batched else ()
         return Certificate(self._shaped(actions, batched), tolerance.reshape(shape), radius.reshape(shape))
@@ -193,7 +200,7 @@ class EnsembleVotingPolicy(BasePolicy):
             name: given[key] for name in data["settings"] for key in (name.partition(".")[2], name) if key in given
         }
         entries = codec.decode_entries(data["settings"], replacements, allow_pickle)
-        with seeded(0):
+        with seeded(0), archive.networks_within(tensors):
             ensemble = layout.rebuild(data["layout"], entries, cls)
         assert isinstance(ensemble, cls)
         ensemble.load_state_dict(tensors["policy"])

@@ -2,12 +2,14 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.typing import ColorType
 
 from sb3_frl.experiments.summary import Cell, Table, describe
 
@@ -22,11 +24,11 @@ STYLE: Any = {
 _PANELS = 12
 
 
-def _colour(index: int) -> Any:
+def _colour(index: int) -> ColorType:
     return mpl.colormaps["tab20"]((2 * index) % 20 + (index // 10) % 2)
 
 
-def _panels(titles: list[str], share_x: bool = False) -> tuple[Figure, list[Any]]:
+def _panels(titles: list[str], share_x: bool = False) -> tuple[Figure, list[Axes]]:
     n_columns = min(len(titles), 4)
     n_rows = -(-len(titles) // n_columns)
     figure = Figure((max(3 * n_columns, 6), 2.6 * n_rows + 0.8), layout="constrained")
@@ -38,7 +40,7 @@ def _panels(titles: list[str], share_x: bool = False) -> tuple[Figure, list[Any]
     return figure, axes[: len(titles)]
 
 
-def _legend(figure: Figure, handles: dict[str, Any]) -> None:
+def _legend(figure: Figure, handles: Mapping[str, Any]) -> None:
     per_line = max(2, int(figure.get_figwidth() / 1.7))
     legend = figure.legend(
         handles.values(), ["-"] * len(handles), loc="outside upper center", ncols=per_line, frameon=False

@@ -1,11 +1,13 @@
 """A sweep file, expanded into runs."""
 
+import datetime
 import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -13,26 +15,37 @@ from sb3_frl import limits, registry
 from sb3_frl.algorithms import configs
 from sb3_frl.experiments.run import Run
 from sb3_frl.registry import canonical, options
-from sb3_frl.settings import DEFAULT_AGENTS, usual_attackers
+from sb3_frl.settings import DEFAULT_AGENTS, Mark, marked, usual_attackers
 from sb3_frl.storage import yaml_files
 from sb3_frl.storage.literals import interpret
 
 SWEEPS = configs.FOLDER / "sweeps"
-_NAMED = ("aggregator", "attack", "estimator", "server_step", "placement", "vote", "engine")
 
-#: Baselines by name: what each changes, given the number of honest agents.
-BASELINES = {
-    "no_attack": lambda honest: {},
-    "single_agent": lambda honest: {"n_agents": 1},
-    "honest_only": lambda honest: {"n_agents": honest},
-}
+BASELINES = ("no_attack", "single_agent", "honest_only")
+#: What a run has of these settings if nobody attacks.
+_NO_ATTACK = {"attack": None, "attack_kwargs": None, "n_byzantine": None, "placement": "random"}
+
+Settings = dict[str, Any]
+
+
+class _Choice(NamedTuple):
+    """One value of a grid key."""
+
+    key: str
+    label: str
+    overrides: list[tuple[str, Any]]
+
+
+class _Cell(NamedTuple):
+    labels: dict[str, str]
+    settings: Settings
 
 
 @options
 class SweepFile:
     env: str | list[str]
     config: str | None = None
-    title: str | None = None
+    title: str | int | float | datetime.date | None = None
     #: A count (seeds 0, 1, ...) or a list.
     seeds: PositiveInt | list[NonNegativeInt] = 1
     set: dict[str, Any] | None = None
@@ -45,34 +58,39 @@ class SweepFile:
 
 
 def _meaning(name: str, value: Any) -> Any:
-    value = value if name in ("tensorboard_log", "cluster", "server_env") else interpret(name, value)
-    if name in _NAMED and isinstance(value, list | tuple):
+    value = value if name in marked(Mark.VERBATIM) else interpret(name, value)
+    if name in marked(Mark.NAME) and isinstance(value, list | tuple):
         return [_meaning(name, item) for item in value]
-    return canonical(value) if name in _NAMED and isinstance(value, str) else value
+    return canonical(value) if name in marked(Mark.NAME) and isinstance(value, str) else value
 
 
-def label(name: str, value: Any) -> str:
+def label(name: str, value: object) -> str:
     meaning = _meaning(name, value)
     if isinstance(value, list | tuple):
         return "+".join(label(name, item) for item in value)
     if isinstance(value, Mapping):
-        return " ".join(f"{key}={label(str(key), item)}" for key, item in value.items())
+        return " ".join(
+            f"{key}={label(f'{name}.{key}' if name.startswith('env_kwargs') else str(key), item)}"
+            for key, item in value.items()
+        )
     if isinstance(meaning, float):
         return f"{meaning:.12g}"
     return "none" if meaning is None else str(meaning if isinstance(meaning, str | int) else value).strip()
 
 
-def _axis(name: str, values: Any) -> list[tuple[str, str, list[tuple[str, Any]]]]:
-    """Each choice's key, label and overrides. A mapping names its choices, and each is a set of overrides."""
+def _axis(name: str, values: object) -> list[_Choice]:
+    """A mapping names its choices, and each is a set of overrides."""
     if isinstance(values, Mapping):
         if not all(isinstance(overrides, Mapping | None) for overrides in values.values()):
             raise ValueError(f"grid: {name} must list values, or map each label to the settings that it changes")
         choices = [
-            (name, "none" if key is None else str(key), list((each or {}).items())) for key, each in values.items()
+            _Choice(name, "none" if key is None else str(key), list((each or {}).items()))
+            for key, each in values.items()
         ]
     else:
-        choices = [(name, label(name, v), [(name, v)]) for v in (values if isinstance(values, list) else [values])]
-    if not choices or len({choice[1] for choice in choices}) < len(choices):
+        listed = values if isinstance(values, list | range) else [values]
+        choices = [_Choice(name, label(name, value), [(name, value)]) for value in listed]
+    if not choices or len({choice.label for choice in choices}) < len(choices):
         raise ValueError(f"grid: {name} must have at least one value, and none twice")
     return choices
 
@@ -88,56 +106,89 @@ class Plan:
 def load(source: str | os.PathLike | Mapping[str, Any]) -> Plan:
     """Read a sweep file, a shipped one by its name, or the same keys in a dict."""
     path = None if isinstance(source, Mapping) else configs.locate(source, SWEEPS, "sweep")
-    document: Any = source if path is None else yaml_files.read(path)
+    document = source if isinstance(source, Mapping) else yaml_files.read(cast(Path, path))
     spec = registry.build(
         SweepFile,
-        {k: v if k in ("set", "grid", "title") else interpret(k, v) for k, v in document.items()},
+        {k: v if k in ("set", "grid", "title", "env", "config") else interpret(k, v) for k, v in document.items()},
         "sweep key",
     )
-    config: Any = spec.config
+    config: str | os.PathLike | None = spec.config
     if path is not None and config is not None and (path.parent / config).is_file() and path.parent / config != path:
         config = path.parent / config
-    envs = spec.env if isinstance(spec.env, list) else [spec.env]
-    seeds: Any = range(spec.seeds) if isinstance(spec.seeds, int) else list(dict.fromkeys(spec.seeds))
+    named = spec.env if isinstance(spec.env, list) else [spec.env]
+    envs = list(dict.fromkeys(configs.plain_id(env, path) if path else configs.imported(env) for env in named))
+    seeds = range(spec.seeds) if isinstance(spec.seeds, int) else list(dict.fromkeys(spec.seeds))
     grids = [
         [_axis(*item) for item in grid.items()]
         for grid in (spec.grid if isinstance(spec.grid, list) else [spec.grid or {}])
     ]
     limits.SWEEP_RUNS.check(len(envs) * len(seeds) * sum(math.prod(map(len, axes)) for axes in grids))
-    baselines = [canonical(name) for name in spec.baselines or []]
+    baselines = list(dict.fromkeys(map(canonical, spec.baselines or [])))
     registry.check_keys("baseline", baselines, BASELINES)
+    keys = list(dict.fromkeys([axis[0].key for axes in grids for axis in axes] + ["baseline"] * bool(baselines)))
+    if clash := {"seed", "env"} & {*keys, *(spec.set or {})}:
+        raise ValueError(f"{clash.pop()!r} cannot be set or swept here: list seeds and env at the top of the file")
 
     cells = []
     for env in envs:
-        base = configs.merged(configs.entry(config, env), (spec.set or {}).items())
-        for choices in itertools.chain.from_iterable(itertools.product(*axes) for axes in grids):
-            settings = configs.merged(base, [override for choice in choices for override in choice[2]])
-            cells.append((env, {name: text for name, text, _ in choices}, settings))
-        cells += [(env, {"baseline": name}, _baseline(name, base)) for name in baselines]
-    keys = list(dict.fromkeys(name for _, labels, _ in cells for name in labels))
-    if clash := {"seed", "env"} & {*keys, *(spec.set or {})}:
-        raise ValueError(f"{clash.pop()!r} cannot be set or swept here: list seeds and env at the top of the file")
+        entry = configs.entry(config, env)
+
+        def settle(choices: Iterable[_Choice], entry: Settings = entry) -> Settings:
+            overrides = [*(spec.set or {}).items(), *(override for choice in choices for override in choice.overrides)]
+            settings = configs.merged(entry, overrides)
+            if path is not None:
+                settings = configs.from_file(settings, path)
+            elif isinstance(settings.get("server_env"), str):
+                settings["server_env"] = configs.imported(settings["server_env"])
+            return {name: _meaning(name, value) for name, value in settings.items() if name != "seed"}
+
+        combinations = itertools.chain.from_iterable(itertools.product(*axes) for axes in grids)
+        own = [_Cell({choice.key: choice.label for choice in choices}, settle(choices)) for choices in combinations]
+        extra = [cell for name in baselines for cell in _baselines(name, settle([]), own)]
+        if baselines or any("attack" in cell.settings or "attack" in cell.labels for cell in own):
+            own = [
+                cell if cell.settings.get("attack") else _Cell(cell.labels, cell.settings | _NO_ATTACK) for cell in own
+            ]
+        cells += [(env, cell) for cell in _distinct([*own, *extra], keys)]
     runs = [
-        Run(
-            env,
-            labels,
-            seed,
-            {k: _meaning(k, v) for k, v in settings.items() if k != "seed"},
-            spec.test_episodes,
-            spec.curve_points,
-        )
+        Run(env, cell.labels, seed, cell.settings, spec.test_episodes, spec.curve_points)
         for seed in seeds
-        for env, labels, settings in cells
+        for env, cell in cells
     ]
     if not runs:
         raise ValueError("The sweep has no runs: give it at least one env, seed and grid")
-    return Plan(spec.title or (path.stem if path else "Sweep"), keys, runs)
+    return Plan(str(spec.title or (path.stem if path else "Sweep")), keys, runs)
 
 
-def _baseline(name: str, base: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain averaging with no attack, by all agents, by one, or by as many as are honest under attack."""
-    n_agents = interpret("n_agents", base.get("n_agents")) or DEFAULT_AGENTS
-    attackers = interpret("n_byzantine", base.get("n_byzantine"))
-    honest = n_agents - (usual_attackers(n_agents) if attackers is None else attackers)
-    clean = dict.fromkeys(("attack", "attack_kwargs", "n_byzantine", "aggregator_kwargs"))
-    return {**base, **clean, "aggregator": "fedavg", "n_groups": 1, "placement": "random", **BASELINES[name](honest)}
+def _distinct(cells: Iterable[_Cell], keys: Sequence[str]) -> list[_Cell]:
+    """Grids may overlap. A cell that several of them hold is one cell, whatever the order of their keys."""
+    found: dict[tuple[tuple[str, str], ...], _Cell] = {}
+    for labels, settings in cells:
+        ordered = {key: labels[key] for key in keys if key in labels}
+        first = found.setdefault(tuple(ordered.items()), _Cell(ordered, settings))
+        if repr(sorted(first.settings.items())) != repr(sorted(settings.items())):
+            raise ValueError(f"Two grids give the cell {ordered} different settings: rename a label in one of them")
+    return list(found.values())
+
+
+def _head_count(settings: Settings, honest_only: bool) -> int:
+    n_agents, placement = settings.get("n_agents") or DEFAULT_AGENTS, settings.get("placement")
+    attackers = len(placement) if isinstance(placement, list | tuple) else settings.get("n_byzantine")
+    if not isinstance(n_agents, int | float) or not isinstance(attackers, int | float | None):
+        raise ValueError(f"n_agents={n_agents!r} and n_byzantine={attackers!r} must be whole numbers")
+    attackers = usual_attackers(int(n_agents)) if attackers is None else attackers
+    return int(n_agents - attackers if honest_only else n_agents)
+
+
+def _baselines(name: str, base: Settings, cells: Sequence[_Cell]) -> list[_Cell]:
+    """Plain averaging with no attack, by all agents, by one, or by as many as are honest under attack.
+
+    If that number differs between the cells, each number gets a baseline.
+    """
+    compared = [cell for cell in cells if cell.settings.get("attack") or name == "no_attack"] or cells
+    counts = {1 if name == "single_agent" else _head_count(cell.settings, name == "honest_only") for cell in compared}
+    plain = base | _NO_ATTACK | {"aggregator": "fedavg", "aggregator_kwargs": None, "n_groups": 1}
+    return [
+        _Cell({"baseline": name if len(counts) == 1 else f"{name} ({count} agents)"}, plain | {"n_agents": count})
+        for count in sorted(counts)
+    ]

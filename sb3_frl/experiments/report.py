@@ -6,7 +6,6 @@ import os
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from sb3_frl import extras
 from sb3_frl.experiments import markup
@@ -16,7 +15,7 @@ from sb3_frl.experiments.table import write_csv
 from sb3_frl.storage.files import write_atomically
 
 
-def _section(table: Table, folder: Path) -> dict[str, Any]:
+def _section(table: Table, folder: Path) -> dict[str, object]:
     """Write a table's files, and return what the page shows of it."""
     import matplotlib as mpl
 

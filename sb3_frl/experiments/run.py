@@ -1,36 +1,27 @@
 """One run of a sweep: what identifies it, and carrying it out."""
 
-import functools
-import hashlib
-import importlib.metadata
-import inspect
+import dataclasses
 import json
 import time
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_frl.aggregators import AGGREGATORS
+from sb3_frl import rng
 from sb3_frl.algorithms.base import FederatedAlgorithm
 from sb3_frl.algorithms.choice import algorithm_for, defaults
-from sb3_frl.algorithms.evaluation import play, site_to_test
-from sb3_frl.attacks import ATTACKS
-from sb3_frl.ensemble.evaluation import Witness, shares
-from sb3_frl.ensemble.policy import EnsembleVotingPolicy
-from sb3_frl.policies.isolation import one_thread
+from sb3_frl.algorithms.evaluation import evaluate, evaluate_and_certify
+from sb3_frl.experiments import fingerprints
+from sb3_frl.experiments.registered import Registered
+from sb3_frl.experiments.store import Record
+from sb3_frl.policies.isolation import seeded
+from sb3_frl.settings import Mark, marked
 from sb3_frl.storage import codec
-from sb3_frl.version import VERSION
-
-#: Settings that say where or how loudly a run takes place, and do not change its result.
-_INCIDENTAL = ("n_workers", "verbose", "tensorboard_log", "cluster", "resources")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Run:
     env: str
     #: The cell: each grid key's value, as text.
@@ -42,25 +33,28 @@ class Run:
     curve_points: int
 
     @cached_property
-    def identity(self) -> dict[str, Any]:
-        """All that decides the result, with defaults filled in, so that a changed default counts as a change."""
+    def env_ids(self) -> list[str]:
+        return [self.env, *filter(None, [self.settings.get("server_env")])]
+
+    def identity(self, registered: Registered) -> Record:
+        """All that is known beforehand to decide the result. Defaults are filled in, so a changed default counts."""
         settings = defaults(self.settings) | self.settings
         try:
-            described = codec.encode({name: value for name, value in settings.items() if name not in _INCIDENTAL})
+            described = codec.encode(
+                {name: value for name, value in settings.items() if name not in marked(Mark.INCIDENTAL)}
+            )
         except codec.NotBuiltInError as error:
             raise ValueError(f"A sweep cannot store {error.args[0]!r}: register it, and use its name") from None
+        simulators = [*registered.simulators(self.env_ids), *(["envpool"] * (settings.get("engine") == "envpool"))]
         return {
             "env": self.env,
             "seed": self.seed,
             "settings": described,
             "test_episodes": self.test_episodes,
             "curve_points": self.curve_points,
-            "code": _custom_code(settings),
+            "code": {"sb3-frl": fingerprints.own_code(), **registered.digests(self.env_ids, settings)},
+            "versions": fingerprints.versions(*simulators),
         }
-
-    @cached_property
-    def key(self) -> str:
-        return hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()[:20]
 
     def build(self, n_workers: int = 1) -> FederatedAlgorithm:
         settings = self.settings | {"seed": self.seed, "n_workers": n_workers}
@@ -69,74 +63,49 @@ class Run:
         return algorithm_for(settings).from_entry(self.env, settings)
 
 
-def _custom_code(settings: Mapping[str, Any]) -> dict[str, str]:
-    """A digest of each registered rule or attack in use, so that editing it runs its cells again."""
-    digests = {}
-    for name, parts in (("aggregator", AGGREGATORS), ("attack", ATTACKS)):
-        chosen = settings[name]
-        for choice in chosen if isinstance(chosen, list | tuple) else [chosen]:
-            if isinstance(choice, str) and choice in parts.custom:
-                digests[choice] = hashlib.sha256(_source(parts.custom[choice]).encode()).hexdigest()[:20]
-    return digests
+def key_of(content: object) -> str:
+    return fingerprints.digest(json.dumps(content, sort_keys=True).encode())
 
 
-def _source(function: Any) -> str:
-    if isinstance(function, functools.partial):
-        return f"{_source(function.func)}{function.args}{function.keywords}"
-    try:
-        return inspect.getsource(function if inspect.isfunction(function) else type(function))
-    except (OSError, TypeError):
-        code = getattr(function, "__code__", None)
-        return (
-            f"{code.co_code!r}{code.co_names}{[c for c in code.co_consts if not inspect.iscode(c)]}"
-            if code
-            else repr(function)
-        )
+def _point(model: FederatedAlgorithm, reward: float) -> dict[str, float]:
+    return {"round": model.num_rounds, "timesteps": int(model.num_timesteps), "test_reward": reward}
 
 
 class _Curve(BaseCallback):
-    """Tests the policy at even intervals of the training."""
+    """Tests the policy at even intervals of the training, except at its end."""
 
-    def __init__(self, run: Run, model: FederatedAlgorithm) -> None:
+    model: FederatedAlgorithm
+
+    def __init__(self, run: Run) -> None:
         super().__init__()
-        self._run, self._trained, self._site = run, model, site_to_test(model)
+        self._run = run
         self.points: list[dict[str, float]] = []
-
-    def test(self, witness: Witness | None = None) -> list[np.ndarray]:
-        model = self._trained
-        returns, rows = play(model, self._site, self._run.test_episodes, 0, witness)
-        point = {"round": model.num_rounds, "timesteps": int(model.num_timesteps), "test_reward": float(returns.mean())}
-        self.points.append(point)
-        return rows
 
     def _on_step(self) -> bool:
         done = 1 - self.model._current_progress_remaining
         if done < 1 and done * self._run.curve_points >= len(self.points) + 1 - 1e-9:
-            self.test()
+            self.points.append(_point(self.model, evaluate(self.model, n_episodes=self._run.test_episodes)))
         return True
 
 
-def execute(run: Run, n_workers: int = 1) -> dict[str, Any]:
-    """Train and test. The result is plain JSON."""
+def execute(run: Run, n_workers: int = 1) -> Record:
+    """Train and test. The global generators, which a user's code may draw from, start from the run's seed."""
     started = time.perf_counter()
-    with warnings.catch_warnings(record=True) as caught, one_thread():
+    with warnings.catch_warnings(record=True) as caught, seeded(rng.seed(run.seed, "sweep")):
         warnings.simplefilter("always", UserWarning)
-        model = run.build(n_workers)
+        model, curve = run.build(n_workers), _Curve(run)
         try:
-            curve = _Curve(run, model)
             model.learn(callback=curve)
-            rows = curve.test(Witness(model.policy) if isinstance(model.policy, EnsembleVotingPolicy) else None)
+            reward, shares = evaluate_and_certify(model, None, run.test_episodes, 0)
         finally:
             model.close()
-    packages = ("stable-baselines3", "gymnasium", "torch", "numpy", "numba")
     return {
-        "test_reward": curve.points[-1]["test_reward"],
-        "curve": curve.points,
-        "ensemble": shares(rows) if rows else {},
+        "test_reward": reward,
+        "curve": [*curve.points, _point(model, reward)],
+        "ensemble": shares,
         "engine": model.engine_name,
         "n_groups": len(model.groups),
         "byzantine": model.byzantine,
         "seconds": round(time.perf_counter() - started, 3),
         "warnings": sorted({str(warning.message) for warning in caught if warning.category is UserWarning}),
-        "versions": {"sb3-frl": VERSION} | {name: importlib.metadata.version(name) for name in packages},
     }

@@ -1,74 +1,112 @@
 """Running a sweep: on all cores or on a cluster, storing each run as it ends."""
 
 import contextlib
+import functools
 import os
-import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import filelock
-import gymnasium as gym
 from tqdm import tqdm
 
-from sb3_frl.aggregators import AGGREGATORS
-from sb3_frl.attacks import ATTACKS
+from sb3_frl.experiments import isolation
 from sb3_frl.experiments import plan as plans
-from sb3_frl.experiments.run import Run, execute
-from sb3_frl.experiments.store import Store
+from sb3_frl.experiments.fingerprints import Inputs
+from sb3_frl.experiments.registered import Registered
+from sb3_frl.experiments.run import Run, execute, key_of
+from sb3_frl.experiments.store import Record, Store
 from sb3_frl.experiments.table import write_csv
+from sb3_frl.experiments.worker import SweepService, Task, first_mistake
 from sb3_frl.kernels.threads import n_cores
-from sb3_frl.sources.ids import portable_spec
+from sb3_frl.storage.files import claimed, require_writable
 from sb3_frl.transports.cluster import ray_workers
 from sb3_frl.transports.pool import Worker, WorkerPool
 from sb3_frl.transports.processes import ProcessWorker
 
 
-class _Runner:
-    """What a worker runs. It brings along what the user registered in this process."""
-
-    def __init__(self, runs: Sequence[Run], n_workers: int) -> None:
-        self._parts = dict(AGGREGATORS.custom), dict(ATTACKS.custom)
-        self._specs = [portable_spec(env) for env in {run.env for run in runs}]
-        self._n_workers = n_workers
-
-    def warm_up(self) -> None:
-        pass
-
-    def work(self, run: Run) -> dict[str, Any]:
-        AGGREGATORS.custom |= self._parts[0]
-        ATTACKS.custom |= self._parts[1]
-        gym.registry.update({spec.id: spec for spec in self._specs})
-        try:
-            return execute(run, self._n_workers)
-        except Exception as error:
-            return {"error": f"{type(error).__name__}: {error}".partition("\n")[0], "traceback": traceback.format_exc()}
-
-    def take_over(self, previous: object) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-def _check(runs: Sequence[Run]) -> None:
-    """Build every cell's model, so that a mistake in the last one shows before the first one runs."""
-    for run in {(run.env, *run.labels.items()): run for run in runs}.values():
-        try:
-            run.build().close()
-        except ValueError as error:
-            cell = ", ".join([run.env, *(f"{name}={text}" for name, text in run.labels.items())])
-            raise ValueError(f"Cell {cell}: {error}") from None
-
-
 def _spread(
-    runs: Sequence[Run], runner: _Runner, workers: Sequence[Worker], ended: Callable[[Run, dict], None]
+    service: SweepService,
+    calls: Sequence[Callable[[], Record]],
+    n_workers: int | None,
+    cluster: str | None,
+    ended: Callable[[int, Record], None],
 ) -> None:
-    def lost(run: Run, cause: str) -> tuple[()]:
-        ended(run, {"error": f"The run {cause}"})
+    def lost(task: Task, cause: str) -> tuple[()]:
+        ended(task.number, {"error": f"The run {cause}"})
         return ()
 
-    with contextlib.closing(WorkerPool[Run, dict](workers, runner)) as pool:
-        pool.run(((None, run) for run in runs), ended, lost)
+    workers: Sequence[Worker]
+    if cluster is not None:
+        workers = ray_workers(cluster, {number: {} for number in range(len(calls))}, n_workers)[0]
+    else:
+        count = min(n_workers or n_cores(), len(calls))
+        workers = [ProcessWorker(unspoilt=service.has_users_code) for _ in range(count)]
+    pool = WorkerPool[Task, Record](workers, service, one_task_each=service.has_users_code and not service.forks)
+    with contextlib.closing(pool):
+        tasks = ((None, Task(*numbered)) for numbered in enumerate(calls))
+        pool.run(tasks, lambda task, record: ended(task.number, record), lost)
+
+
+class _Job(NamedTuple):
+    run: Run
+    identity: Record
+    key: str
+    done: bool
+
+
+class _Sweep:
+    def __init__(self, plan: plans.Plan, store: Store, n_workers: int | None, cluster: str | None) -> None:
+        self._plan, self._store, self._n_workers, self._cluster = plan, store, n_workers, cluster
+        registered = Registered(env_id for run in plan.runs for env_id in run.env_ids)
+        self._identities = [run.identity(registered) for run in plan.runs]
+        users = any(registered.has_users_code(run.env_ids, run.settings) for run in plan.runs)
+        self._service = SweepService(registered.pickled(users), users, users and isolation.CAN_FORK and cluster is None)
+        self._inputs = Inputs()
+        self._tried: set[str] = set()
+
+    def jobs(self) -> list[_Job]:
+        """Each run with its place in the folder. If the run stored there read files that have changed since, the
+        changes go into a new key: the old result stays, for when they are undone."""
+        jobs = []
+        for run, identity in zip(self._plan.runs, self._identities, strict=True):
+            key = key_of(identity)
+            while (record := self._store.result(key)) and (changes := self._inputs.changes(record.get("inputs", {}))):
+                key = key_of([key, changes])
+            jobs.append(_Job(run, identity, key, "test_reward" in (record or {})))
+        return jobs
+
+    def check(self) -> None:
+        """Raise the first mistake in any cell that is still to run. A user's code is not run in this process."""
+        call = functools.partial(first_mistake, [job.run for job in self.jobs() if not job.done])
+        found: Record = {}
+        if not self._service.has_users_code:
+            found = call()
+        elif call.args[0]:
+            _spread(self._service, [call], 1, self._cluster, lambda _, record: found.update(record))
+        if "mistake" in found:
+            raise ValueError(found["mistake"])
+
+    def carry_out(self, progress_bar: bool) -> None:
+        """Make the runs that the folder lacks, and that this sweep has not tried yet."""
+        jobs = self.jobs()
+        listing = [{"key": key, "env": run.env, "labels": run.labels, "seed": run.seed} for run, _, key, _ in jobs]
+        self._store.save_plan({"title": self._plan.title, "keys": self._plan.keys, "runs": listing})
+        pending = list({job.key: job for job in jobs if not job.done and job.key not in self._tried}.values())
+        if not pending:
+            return
+        self._tried.update(job.key for job in pending)
+        cores_each = 1 if self._cluster else max((self._n_workers or n_cores()) // len(pending), 1)
+        calls = [functools.partial(execute, job.run, cores_each) for job in pending]
+        total = len({job.key for job in jobs})
+        with tqdm(total=total, initial=total - len(pending), unit="run", smoothing=0, disable=not progress_bar) as bar:
+
+            def ended(index: int, record: Record) -> None:
+                if "inputs" in record:
+                    started = record.pop("started")
+                    record["inputs"] = {name: self._inputs.digest(name, started) for name in record["inputs"]}
+                self._store.save_result(pending[index].key, pending[index].identity | record)
+                bar.update()
+
+            _spread(self._service, calls, self._n_workers, self._cluster, ended)
 
 
 def sweep(
@@ -78,7 +116,7 @@ def sweep(
     n_workers: int | None = None,
     cluster: str | None = None,
     progress_bar: bool = True,
-) -> list[dict[str, Any]]:
+) -> list[Record]:
     """Carry out the runs of a sweep that `out` does not hold yet, and return the rows of ``results.csv``.
 
     A run that fails is recorded with its error and tried again by the next call.
@@ -89,38 +127,15 @@ def sweep(
     """
     if n_workers is not None and n_workers < 1:
         raise ValueError(f"n_workers={n_workers} must be at least 1")
-    plan, store = plans.load(source), Store(out)
-    pending = list({run.key: run for run in plan.runs if "test_reward" not in (store.result(run.key) or {})}.values())
-    _check(pending)
-    store.folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(store.folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(f"Another sweep is running in {out}: wait for it, or choose another folder") from None
-    listing = [{"key": run.key, "env": run.env, "labels": run.labels, "seed": run.seed} for run in plan.runs]
-    total = len({run.key for run in plan.runs})
-    with (
-        lock,
-        tqdm(total=total, initial=total - len(pending), unit="run", smoothing=0, disable=not progress_bar) as bar,
-    ):
-        store.save_plan({"title": plan.title, "keys": plan.keys, "runs": listing})
-
-        def ended(run: Run, record: dict[str, Any]) -> None:
-            store.save_result(run.key, run.identity | record)
-            bar.update()
-
+    store = Store(out)
+    work = _Sweep(plans.load(source), store, n_workers, cluster)
+    work.check()
+    with claimed(store.folder, "sweep"):
+        require_writable(store.folder / "runs")
         try:
-            if pending and cluster is not None:
-                _spread(
-                    pending,
-                    _Runner(pending, 1),
-                    ray_workers(cluster, {index: {} for index in range(len(pending))}, n_workers)[0],
-                    ended,
-                )
-            elif pending:
-                cores = n_workers or n_cores()
-                workers = [ProcessWorker() for _ in range(min(cores, len(pending)))]
-                _spread(pending, _Runner(pending, cores // len(workers)), workers, ended)
+            work.carry_out(progress_bar)
+            # Runs import a user's modules anew. After an edit in between, the table must not mix old and new.
+            work.carry_out(progress_bar)
         finally:
             rows = write_csv(store)
     return rows

@@ -1,48 +1,115 @@
 """A sweep's folder: ``plan.json`` lists the runs that it asks for, and ``runs/`` holds one file for each that ended."""
 
 import json
+import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import pydantic
 
 from sb3_frl.storage.files import write_atomically
 
 FORMAT_VERSION = 1
 
+#: A JSON object.
+Record = dict[str, Any]
+
+
+class _Shape(pydantic.BaseModel, strict=True, defer_build=True):
+    """The keys that a file must have to be of use. It may have more."""
+
+
+class _PlannedRun(_Shape):
+    key: Annotated[str, pydantic.Field(pattern="^[0-9a-f]+$")]
+    env: str
+    labels: dict[str, str]
+    seed: int
+
+
+class _Plan(_Shape):
+    title: str
+    keys: list[str]
+    runs: list[_PlannedRun]
+
+
+class _Point(_Shape):
+    round: int
+    timesteps: int
+    test_reward: float
+
+
+class _Result(_Shape):
+    test_reward: float
+    curve: Annotated[list[_Point], pydantic.Field(min_length=1)]
+    ensemble: dict[str, float]
+    n_groups: int
+    byzantine: list[int]
+    seconds: float
+    warnings: list[str]
+    versions: dict[str, str]
+    inputs: dict[str, str | None] = pydantic.Field(default_factory=dict)
+
+
+class _Failure(_Shape):
+    error: str
+
 
 class Store:
     def __init__(self, folder: str | os.PathLike) -> None:
         self.folder = Path(folder)
+        self._damaged: set[Path] = set()
 
-    def _read(self, path: Path) -> dict[str, Any]:
-        content: dict[str, Any] = json.loads(path.read_bytes())
+    def _read(self, path: Path) -> Record:
+        """Empty if the file holds no JSON object with a format version."""
+        try:
+            content = json.loads(path.read_bytes())
+        except (ValueError, RecursionError):
+            return {}
+        if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
+            return {}
         if content["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{path} has format {content['format_version']}: upgrade sb3-frl to read it")
         return content
 
-    def _write(self, path: Path, content: dict[str, Any]) -> None:
+    def _write(self, path: Path, content: Record) -> None:
         write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **content}).encode())
 
-    def plan(self) -> dict[str, Any]:
+    def plan(self) -> Record:
+        """A run that is listed twice for one cell counts once."""
+        path, advice = self.folder / "plan.json", f"run sb3-frl sweep FILE --out {self.folder}"
+        if not path.is_file():
+            raise ValueError(f"{self.folder} holds no sweep: {advice}")
+        plan = self._read(path)
         try:
-            return self._read(self.folder / "plan.json")
-        except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError):
-            raise ValueError(f"{self.folder} holds no sweep: run sb3-frl sweep FILE --out {self.folder}") from None
+            _Plan.model_validate(plan)
+        except pydantic.ValidationError:
+            raise ValueError(f"{path} is damaged: {advice}, which writes it again and keeps the runs") from None
+        runs = {(run["key"], frozenset(run["labels"].items())): run for run in plan["runs"]}
+        return plan | {"runs": list(runs.values())}
 
-    def save_plan(self, plan: dict[str, Any]) -> None:
+    def save_plan(self, plan: Record) -> None:
         self._write(self.folder / "plan.json", plan)
 
-    def result(self, key: str) -> dict[str, Any] | None:
-        """The run's record, which has either a ``test_reward`` or an ``error``; None if it has not ended."""
-        try:
-            return self._read(self.folder / "runs" / f"{key}.json")
-        except (FileNotFoundError, json.JSONDecodeError):
+    def result(self, key: str) -> Record | None:
+        """The run's record, with either a ``test_reward`` or an ``error``. None if it has not ended, or is damaged."""
+        path = self.folder / "runs" / f"{key}.json"
+        if not path.is_file():
             return None
+        record = self._read(path)
+        try:
+            (_Result if record.keys() & {"test_reward", "curve", "ensemble"} else _Failure).model_validate(record)
+        except pydantic.ValidationError:
+            if path not in self._damaged:
+                logging.getLogger("sb3_frl").warning("%s is damaged: the sweep has to make that run again", path)
+            self._damaged.add(path)
+            return None
+        return record
 
-    def save_result(self, key: str, record: dict[str, Any]) -> None:
+    def save_result(self, key: str, record: Record) -> None:
         self._write(self.folder / "runs" / f"{key}.json", record)
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[Record]:
         """The plan's runs that have ended, each with its record."""
         ended = ((run, self.result(run["key"])) for run in self.plan()["runs"])
         return [record | run for run, record in ended if record is not None]

@@ -3,18 +3,21 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from sb3_frl.experiments.store import Record
 
 _RESAMPLES = 2000
 
 
 class Estimate(NamedTuple):
-    mean: Any
-    low: Any
-    high: Any
+    #: Scalars for one value a seed, and arrays for a curve.
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
     n: int
 
     def text(self, digits: int = 1) -> str:
@@ -35,7 +38,7 @@ class Cell:
     """The runs that differ only in their seed."""
 
     labels: dict[str, str]
-    runs: list[dict[str, Any]]
+    runs: list[Record]
 
     @cached_property
     def reward(self) -> Estimate:
@@ -62,11 +65,11 @@ def describe(labels: dict[str, str]) -> str:
 class Table:
     """One env's cells. Columns are the attacks, or else the last key; rows are the combinations of the other keys."""
 
-    def __init__(self, env: str, keys: list[str], runs: list[dict[str, Any]]) -> None:
+    def __init__(self, env: str, keys: list[str], runs: list[Record]) -> None:
         self.env = env
         grouped = defaultdict(list)
         for run in runs:
-            grouped[tuple(run["labels"].items())].append(run)
+            grouped[tuple((key, run["labels"][key]) for key in keys if key in run["labels"])].append(run)
         cells = [Cell(dict(labels), members) for labels, members in grouped.items()]
         self.baselines = [cell for cell in cells if list(cell.labels) == ["baseline"]]
         self.cells = [cell for cell in cells if list(cell.labels) != ["baseline"]]
@@ -82,7 +85,7 @@ class Table:
         return {key: text for key, text in cell.labels.items() if key not in keys}
 
     def worst(self, row: str) -> Cell:
-        return min(self.rows[row].values(), key=lambda cell: cell.reward.mean)
+        return min(self.rows[row].values(), key=lambda cell: float(cell.reward.mean))
 
     def lines(self, digits: int = 1) -> list[list[str]]:
         """The header and the rows as text."""
@@ -95,7 +98,7 @@ class Table:
         return [[f"{self.column_key}:" if self.column_key else "", *self.columns, "worst case"], *body]
 
 
-def tables(keys: list[str], runs: list[dict[str, Any]]) -> list[Table]:
+def tables(keys: list[str], runs: list[Record]) -> list[Table]:
     finished = [run for run in runs if "test_reward" in run]
     envs = dict.fromkeys(run["env"] for run in finished)
     return [Table(env, keys, [run for run in finished if run["env"] == env]) for env in envs]

@@ -3,13 +3,12 @@
 import csv
 import io
 import re
-from typing import Any
 
-from sb3_frl.experiments.store import Store
+from sb3_frl.experiments.store import Record, Store
 from sb3_frl.storage.files import write_atomically
 
 
-def flat_rows(store: Store) -> list[dict[str, Any]]:
+def flat_rows(store: Store) -> list[Record]:
     keys, rows = store.plan()["keys"], []
     for run in store.rows():
         last = run.get("curve", [{}])[-1]
@@ -29,14 +28,14 @@ def flat_rows(store: Store) -> list[dict[str, Any]]:
     return rows
 
 
-def _as_text(value: Any) -> Any:
+def _as_text(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     if isinstance(value, str) and re.match(r"[=+\-@\t\r]", value) and not re.fullmatch(r"-[\d.]+(e[-+]\d+)?", value):
         return f"'{value}"
     return value
 
 
-def write_csv(store: Store) -> list[dict[str, Any]]:
+def write_csv(store: Store) -> list[Record]:
     rows = flat_rows(store)
     columns = list(dict.fromkeys(column for row in rows for column in row))
     text = io.StringIO()

@@ -23,6 +23,7 @@ from sb3_frl.policies.spaces import first_value
 from sb3_frl.registry import check_keys, unknown
 from sb3_frl.settings import FederatedSettings, check_policy_kwargs
 from sb3_frl.sources.base import EnvSource, SpacesOnly
+from sb3_frl.storage.arguments import checked, parameters
 
 ALGORITHMS: dict[str, type[BaseAlgorithm]] = {cls.__name__: cls for cls in (PPO, A2C, SAC, TD3, DDPG, DQN)}
 #: The least steps of a round by default, so that a round's work outweighs its messages.
@@ -41,13 +42,7 @@ def find_algorithm(choice: object) -> type[BaseAlgorithm]:
 
 def algorithm_arguments(algorithm: type[BaseAlgorithm]) -> set[str]:
     """The names that `algorithm_kwargs` may hold. A class that takes any keyword passes it on to its base."""
-    names: set[str] = set()
-    for cls in algorithm.__mro__:
-        parameters = inspect.signature(cls).parameters.values()
-        names |= {each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
-            break
-    return names - _RESERVED
+    return parameters(algorithm).keys() - _RESERVED
 
 
 class LocalTraining(Method):
@@ -94,7 +89,10 @@ class LocalTraining(Method):
 
     def _recipe(self) -> Recipe:
         direct = {name: value for name in DIRECT if (value := getattr(self.settings, name)) is not None}
-        arguments: dict[str, Any] = (self.settings.algorithm_kwargs or {}) | direct | {"device": self.device}
+        arguments: dict[str, Any] = checked(
+            "algorithm_kwargs value", self.settings.algorithm_kwargs or {}, self.algorithm
+        )
+        arguments |= direct | {"device": self.device}
         if isinstance(arguments.get("train_freq"), list):
             arguments["train_freq"] = tuple(arguments["train_freq"])
         return Recipe(self.algorithm, self.policy_class, arguments, self.settings.normalize_observations)

@@ -90,8 +90,10 @@ class FixedStatistics:
             return observation | {key: self._normalized(key, observation[key]) for key in self.parts}
         return self._normalized("", observation)
 
-    def wrap(self, env: gym.Env) -> gym.Env:
-        space: Any = env.observation_space
+    def check(self, space: Any) -> None:
         if any((space[key] if key else space).shape != part[1].shape for key, part in self.parts.items()):
             raise ValueError("This model needs the VecEnv wrappers that it was trained with: pass an env with them")
+
+    def wrap(self, env: gym.Env) -> gym.Env:
+        self.check(env.observation_space)
         return gym.wrappers.TransformObservation(env, self, None)

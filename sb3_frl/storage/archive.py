@@ -1,12 +1,15 @@
 """The saved file: an SB3-style zip of ``data`` (JSON) and ``.pth`` files that hold only tensors and numbers."""
 
+import contextlib
 import io
 import json
 import os
 import pickle
+import pickletools
+import threading
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +52,7 @@ def read(path: File, *kinds: str, only_data: bool = False) -> tuple[dict[str, An
             data = json.loads(archive.read("data"))
             _check_header(path, data, kinds)
             names = [name for name in archive.namelist() if name.endswith(".pth") and not only_data]
-            tensors = {name[:-4]: th.load(io.BytesIO(archive.read(name)), "cpu", weights_only=True) for name in names}
+            tensors = {name[:-4]: _load_tensors(archive.read(name)) for name in names}
     except (zipfile.BadZipFile, zlib.error, json.JSONDecodeError, KeyError, EOFError, RuntimeError) as error:
         raise ValueError(f"{path} is truncated or not a saved model ({type(error).__name__}): copy it again") from None
     except pickle.UnpicklingError:
@@ -57,7 +60,59 @@ def read(path: File, *kinds: str, only_data: bool = False) -> tuple[dict[str, An
     return data, tensors
 
 
-def _check_header(path: File, data: Any, kinds: tuple[str, ...]) -> None:
+def _tensors_in(value: object) -> Iterator[th.Tensor]:
+    if isinstance(value, th.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+def _load_tensors(content: bytes) -> object:
+    """Load what ``torch.save`` wrote, unless it would take more memory than it has bytes."""
+    with zipfile.ZipFile(io.BytesIO(content)) as inner:
+        if sum(entry.file_size for entry in inner.infolist()) > len(content):
+            raise pickle.UnpicklingError
+        for name in inner.namelist():
+            steps = pickletools.genops(inner.read(name)) if name.endswith(".pkl") else []
+            if any(step.name == "GLOBAL" and str(named).endswith(" bytearray") for step, named, _ in steps):
+                raise pickle.UnpicklingError
+    loaded = th.load(io.BytesIO(content), "cpu", weights_only=True)
+    if any(tensor.layout != th.strided or tensor.nbytes > len(content) for tensor in _tensors_in(loaded)):
+        raise pickle.UnpicklingError
+    return loaded
+
+
+@contextlib.contextmanager
+def networks_within(tensors: Mapping[str, Any]) -> Iterator[None]:
+    """Refuse to build networks that are far larger than the tensors which are to fill them.
+
+    Torch registers a parameter before it writes to it, so no memory has been touched by then.
+    """
+    storages = [tensor.untyped_storage() for tensor in _tensors_in(tensors)]
+    stored = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    # Constructors also build layers that they throw away, such as SB3's critic. A layer costs memory even if empty.
+    overhead, thread = 1_000, threading.get_ident()
+    left = 4 * (sum(stored.values()) + overhead * len(storages)) + 1_000_000
+    refusal = "The saved networks do not fit: the settings describe far larger ones, and cannot change on loading"
+
+    def count(_module: th.nn.Module, _name: str, parameter: th.nn.Parameter | None) -> None:
+        nonlocal left
+        if parameter is not None and threading.get_ident() == thread:
+            left -= parameter.nbytes + overhead
+            if left < 0:
+                raise ValueError(refusal)
+
+    try:
+        with th.nn.modules.module.register_module_parameter_registration_hook(count):
+            yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not any(word in str(error) for word in ("allocate", "overflow")):
+            raise
+        raise ValueError(refusal) from None
+
+
+def _check_header(path: File, data: object, kinds: tuple[str, ...]) -> None:
     if not isinstance(data, dict) or not isinstance(data.get("format_version"), int):
         raise ValueError(f"{path} was not saved by sb3-frl: load it with the class that saved it, such as PPO.load")
     if data["format_version"] > FORMAT_VERSION:

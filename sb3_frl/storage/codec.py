@@ -1,6 +1,7 @@
 """Settings as JSON. What is not built in is pickled, and unpickled only with the user's consent."""
 
 import base64
+import math
 import os
 import pickle
 from collections.abc import Mapping
@@ -66,24 +67,45 @@ def encode(value: Any) -> Any:
     raise NotBuiltInError(value)
 
 
+class _Decoder:
+    """Counts the bytes that it makes: an array of equal values of any size takes a few characters in the file."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def decode(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.decode(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        kind, fields = value.get(_TAG), {key: self.decode(item) for key, item in value.items() if key != _TAG}
+        if kind is None:
+            return fields
+        if kind == "tuple":
+            return tuple(fields["items"])
+        if kind == "array":
+            return self._array(**fields)
+        if kind == "class":
+            return CLASSES[fields["name"]]
+        if kind == "Dict":
+            return spaces.Dict([tuple(pair) for pair in fields["items"]])
+        cls = _BY_NAME[kind]
+        built = cls(**{name: fields[name] for name in _OBJECTS[cls]})
+        if isinstance(built, spaces.Space):
+            limits.SPACE_VALUES.check(spaces.flatdim(built))
+        return built
+
+    def _array(self, dtype: str, shape: list[int], items: list[float]) -> np.ndarray:
+        if np.dtype(dtype).kind not in "biuf" or not all(type(size) is int and size >= 0 for size in shape):
+            raise TypeError(f"an array of {dtype} with the shape {shape}")
+        self._bytes += math.prod(shape) * np.dtype(dtype).itemsize
+        limits.ARRAY_BYTES.check(self._bytes)
+        values = np.array(items, dtype)
+        return np.full(shape, values[0]) if len(values) == 1 else values.reshape(shape)
+
+
 def decode(value: Any) -> Any:
-    if isinstance(value, list):
-        return [decode(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    kind, fields = value.get(_TAG), {key: decode(item) for key, item in value.items() if key != _TAG}
-    if kind is None:
-        return fields
-    if kind == "tuple":
-        return tuple(fields["items"])
-    if kind == "array":
-        limits.ARRAY_VALUES.check(int(np.prod(fields["shape"], dtype=object)))
-        return np.resize(np.array(fields["items"], fields["dtype"]), fields["shape"])
-    if kind == "class":
-        return CLASSES[fields["name"]]
-    if kind == "Dict":
-        return spaces.Dict([tuple(pair) for pair in fields["items"]])
-    return _BY_NAME[kind](**fields)
+    return _Decoder().decode(value)
 
 
 def encode_entries(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,14 +129,14 @@ def pickled(encoded: Mapping[str, Any]) -> set[str]:
 
 def decode_entries(encoded: Mapping[str, Any], replacements: Mapping[str, Any], allow_pickle: bool) -> dict[str, Any]:
     """Decode the entries, taking from `replacements` those that it has."""
-    entries = {}
+    entries, decoder = {}, _Decoder()
     for name, value in encoded.items():
         if name in replacements:
             entries[name] = replacements[name]
         elif not isinstance(value, dict) or value.get(_TAG) != "pickle":
             try:
-                entries[name] = decode(value)
-            except (KeyError, TypeError, AssertionError, RecursionError) as error:
+                entries[name] = decoder.decode(value)
+            except (KeyError, TypeError, AssertionError, OverflowError, RecursionError) as error:
                 raise ValueError(f"The saved {name!r} is damaged or from a newer sb3-frl ({error!r})") from None
         elif value["base64"] is None:
             raise ValueError(f"The file's {name!r} could not be saved: pass custom_objects={{{name!r}: ...}}")

@@ -44,6 +44,8 @@ def interpret(name: str, value: Any) -> Any:
     """What the value of the setting `name` means. Values that are not text, or hold none, stay as they are."""
     if isinstance(value, np.generic):
         return value.item()
+    if name.startswith("env_kwargs.") or (name == "env_kwargs" and not isinstance(value, str)):
+        return value  # only the env knows what its text means
     if isinstance(value, Mapping):
         return {key: interpret(str(key), item) for key, item in value.items()}
     if type(value) in (list, tuple):

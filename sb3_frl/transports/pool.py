@@ -84,9 +84,16 @@ class _Call(NamedTuple, Generic[Task]):
 
 
 class WorkerPool(Generic[Task, Result]):
-    """:param deadline: Seconds that a task may take once its worker has begun it."""
+    """Runs tasks on workers.
 
-    def __init__(self, workers: Sequence[Worker], service: Service, deadline: float | None = None) -> None:
+    :param deadline: Seconds that a task may take once its worker has begun it.
+    :param one_task_each: End a worker's process after each task.
+    """
+
+    def __init__(
+        self, workers: Sequence[Worker], service: Service, deadline: float | None = None, one_task_each: bool = False
+    ) -> None:
+        self._one_task_each = one_task_each
         self.workers, self._pickled = workers, cloudpickle.dumps(service)
         self._deadline = math.inf if deadline is None else deadline
         self._running: set[int] = set()
@@ -147,6 +154,8 @@ class WorkerPool(Generic[Task, Result]):
                         del busy[index]
                         self._ready.add(index)
                         if call.task is not None:
+                            if self._one_task_each:
+                                self._kill(index)
                             finished(call.task, result)
         finally:
             for index in busy:

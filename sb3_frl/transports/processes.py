@@ -1,10 +1,13 @@
 """Worker processes on this machine. They are spawned, and a script needs no ``__main__`` guard."""
 
+import contextlib
 import os
 import signal
 import sys
+import sysconfig
 import threading
 import time
+import types
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -16,9 +19,11 @@ from sb3_frl.transports.pool import ServiceHolder
 _VARIABLES = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # With psutil installed, loky would take a growing replay buffer for a leak, and replace the worker without a word.
 _VARIABLES["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e18"
+_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _HOLDER = ServiceHolder()
 #: Processes that a closed model left behind. Importing torch takes seconds, so the next model takes them over.
-_IDLE: list[loky.ProcessPoolExecutor] = []
+#: Each with whether it is unspoilt, and the time from which it may have imported a user's modules.
+_IDLE: dict[loky.ProcessPoolExecutor, tuple[bool, float]] = {}
 if hasattr(os, "register_at_fork"):  # they are the parent's
     os.register_at_fork(after_in_child=_IDLE.clear)
 
@@ -35,7 +40,19 @@ def _follow_parent(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _install(pickled: bytes, path: list[str], folder: str) -> None:
+def _modules_edited_since(moment: float) -> bool:
+    """Whether a worker may hold an older version of one of the user's modules than this process."""
+    for module in list(sys.modules.values()):
+        file = vars(module).get("__file__") if type(module) is types.ModuleType else None
+        if isinstance(file, str) and not file.startswith(_LIBRARIES):
+            with contextlib.suppress(OSError):
+                if moment < os.stat(file).st_mtime < time.time():
+                    return True
+    return False
+
+
+def _install(pickled: bytes, path: list[str], folder: str, variables: dict[str, str]) -> None:
+    os.environ.update(variables)
     sys.path[:] = path
     os.chdir(folder)
     _HOLDER.install(pickled)
@@ -50,9 +67,12 @@ def _work(task: object) -> object:
 
 
 class ProcessWorker:
+    """:param unspoilt: Take only a process that has never imported a user's module, and import none in it."""
+
     death: tuple[type[BaseException], ...] = (loky.BrokenProcessPool,)
 
-    def __init__(self) -> None:
+    def __init__(self, unspoilt: bool = False) -> None:
+        self._unspoilt, self._started = unspoilt, 0.0
         self._executor: loky.ProcessPoolExecutor | None = None
 
     def _call(self, function: Callable[..., object], *arguments: object) -> Future:
@@ -64,15 +84,22 @@ class ProcessWorker:
             future.set_exception(error)
             return future
 
+    def _take(self) -> loky.ProcessPoolExecutor:
+        for executor, (unspoilt, started) in sorted(_IDLE.items(), key=lambda idle: idle[1]):
+            if unspoilt or not self._unspoilt:
+                del _IDLE[executor]
+                if unspoilt or not _modules_edited_since(started):
+                    self._started = time.time() if unspoilt else started
+                    return executor
+                executor.shutdown(wait=False)
+        self._started = time.time()
+        return loky.ProcessPoolExecutor(1, initializer=_follow_parent, initargs=(os.getpid(),), env=_VARIABLES)
+
     def install(self, pickled: bytes) -> Future:
         while True:
-            self._executor = self._executor or (
-                _IDLE.pop()
-                if _IDLE
-                else loky.ProcessPoolExecutor(1, initializer=_follow_parent, initargs=(os.getpid(),), env=_VARIABLES)
-            )
+            self._executor = self._executor or self._take()
             try:
-                return self._executor.submit(_install, pickled, sys.path, os.getcwd())
+                return self._executor.submit(_install, pickled, sys.path, os.getcwd(), os.environ | _VARIABLES)
             except loky.BrokenProcessPool:
                 self.kill()
 
@@ -90,8 +117,8 @@ class ProcessWorker:
     def release(self) -> None:
         assert self._executor is not None
         self._call(_uninstall)
-        if len(_IDLE) < n_cores():
-            _IDLE.append(self._executor)
-        else:
-            self._executor.shutdown(wait=False)
+        _IDLE[self._executor] = self._unspoilt, self._started
+        if len(_IDLE) > n_cores():
+            del _IDLE[oldest := next(iter(_IDLE))]
+            oldest.shutdown(wait=False)
         self._executor = None

@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 import re
 import shutil
@@ -12,8 +13,9 @@ from scipy import stats
 
 from sb3_frl import Federated, FedPG, evaluate, register_aggregator, report, sweep
 from sb3_frl.algorithms import configs
-from sb3_frl.experiments import markup, plan
-from sb3_frl.experiments.summary import estimate
+from sb3_frl.experiments import fingerprints, markup, plan
+from sb3_frl.experiments.store import Store
+from sb3_frl.experiments.summary import estimate, tables
 
 SETTINGS = {"n_rounds": 4, "n_agents": 6, "batch_size": 4, "learning_rate": 0.05}
 GRID = {"aggregator": ["fedavg", "Median"], "attack": ["none", "normalized"]}
@@ -107,6 +109,85 @@ def test_every_cell_is_checked_before_the_first_runs(changes, message):
     assert not Path("out").exists()
 
 
+def planned(text):
+    Path("sweep.yml").write_text("env: CartPole-v1\n" + text)
+    return {tuple(each.labels.values()): each for each in plan.load("sweep.yml").runs}
+
+
+def test_labels_stay_apart_and_as_they_are_written():
+    cells = planned("grid: {version: {1.1: {gamma: 0.1}, 1.10: {gamma: 0.2}, 010: {gamma: 0.3}, no: {gamma: 0.4}}}")
+    gammas = {labels[0]: each.settings["gamma"] for labels, each in cells.items()}
+    assert gammas == {"1.1": 0.1, "1.10": 0.2, "010": 0.3, "no": 0.4}
+    assert list(planned("grid: {env_kwargs.version: ['1.1', '1.10']}")) == [("1.1",), ("1.10",)]
+
+
+def test_overlapping_grids_count_each_run_once():
+    grids = [{"aggregator": ["fedavg", "median"], "attack": "zero"}, {"attack": "zero", "aggregator": "Median"}]
+    rows = run(env=["CartPole-v1"] * 2, seeds=2, grid=grids, baselines=["no_attack"] * 2)
+    assert len(rows) == 6
+    (table,) = tables(Store("out").plan()["keys"], Store("out").rows())
+    assert [cell.reward.n for cell in [*table.cells, *table.baselines]] == [2, 2, 2]
+    with pytest.raises(ValueError, match="different settings"):
+        run(grid=[{"case": {"a": {"gamma": 0.1}}}, {"case": {"a": {"gamma": 0.2}}}])
+
+
+def test_cells_without_an_attack_drop_its_settings_and_baselines_count_the_agents_of_the_cells():
+    cells = planned("set: {n_agents: 10, placement: [0, 4]}\ngrid: {attack: [none, zero]}\nbaselines: [honest_only]")
+    models = {labels[0]: each.build() for labels, each in cells.items()}
+    counts = {name: (model.n_agents, model.byzantine) for name, model in models.items()}
+    assert counts == {"none": (10, []), "zero": (10, [0, 4]), "honest_only": (8, [])}
+    cells = planned(
+        "set: {attack_kwargs.zeta_hat: 0.1}\ngrid: {attack: [none, normalized], n_byzantine: [3, 12]}\n"
+        "baselines: [honest_only, no_attack]"
+    )
+    assert [each.build().n_byzantine for each in cells.values()] == [0, 0, 3, 12, 0, 0, 0]
+    agents = {labels[0]: each.settings["n_agents"] for labels, each in cells.items() if len(labels) == 1}
+    assert agents == {"honest_only (18 agents)": 18, "honest_only (27 agents)": 27, "no_attack": 30}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "env: sprung_module:Env-v0",
+        "env: CartPole-v1\nset: {server_env: 'sprung_module:Env-v0'}",
+        "env: CartPole-v1\ngrid: {case: {a: {server_env: 'sprung_module:Env-v0'}}}",
+    ],
+)
+def test_a_sweep_file_imports_nothing(text, monkeypatch):
+    Path("sprung_module.py").write_text("open('sprung', 'w')")
+    Path("sweep.yml").write_text(text)
+    monkeypatch.syspath_prepend(".")
+    with pytest.raises(ValueError, match="--import sprung_module"):
+        sweep("sweep.yml", "out")
+    assert not Path("sprung").exists()
+    Path("sweep.yml").write_text("env: gymnasium:CartPole-v1")
+    assert plan.load("sweep.yml").runs[0].env == "CartPole-v1"
+
+
+def test_a_damaged_run_is_left_out_of_the_table_and_made_again(caplog):
+    whole = [row["test_reward"] for row in run(seeds=2)]
+    paths = sorted(Path("out/runs").glob("*.json"))
+    record = json.loads(paths[0].read_text())
+    damage = [b"", b"[]", b"{}", b"\xff\xfe\x00", b'{"format_version": 1}', json.dumps(record | {"curve": []}).encode()]
+    for path, content in zip(paths, damage, strict=False):
+        path.write_bytes(content)
+    assert len(Store("out").rows()) == 2
+    assert all(f"{path} is damaged" in caplog.text for path in paths[:6])
+    Path("out/plan.json").write_text('{"format_version": 1}')
+    with pytest.raises(ValueError, match=r"plan\.json is damaged"):
+        report("out")
+    assert [row["test_reward"] for row in run(seeds=2)] == whole
+
+
+def test_another_version_reuses_no_result(monkeypatch):
+    (first,) = run(grid=None)
+    versions = fingerprints.versions()
+    monkeypatch.setattr(fingerprints, "versions", lambda: versions | {"gymnasium": "9.0"})
+    (second,) = run(grid=None)
+    monkeypatch.setattr(fingerprints, "own_code", lambda: "edited")
+    assert len({first["run"], second["run"], run(grid=None)[0]["run"]}) == len(stored()) == 3
+
+
 def test_the_report_has_every_figure_and_keeps_labels_as_text():
     hostile = "=1+$x_$ <b>&|"
     grid = {"rule": {hostile: {"aggregator": "median"}, "_mean": None}, "attack": ["none", "zero"], "n_groups": [1, 3]}
@@ -142,6 +223,9 @@ def test_a_sweep_folder_of_format_1_opens_whole():
     written = Path("out/results.csv").read_text()
     assert "2 of 2 runs" in report("out").read_text()
     assert Path("out/results.csv").read_text() == written
+    listed = json.loads(Path("out/plan.json").read_text())  # overlapping grids used to list a run twice
+    Path("out/plan.json").write_text(json.dumps(listed | {"runs": listed["runs"] * 2}))
+    assert len(Store("out").rows()) == 2
 
 
 @pytest.mark.parametrize("name", configs.names(plan.SWEEPS))
