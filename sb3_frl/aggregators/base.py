@@ -142,6 +142,10 @@ class Rule:
     def __call__(self, rows: np.ndarray, context: Context) -> Outcome | np.ndarray:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, rows, context)")
 
+    def shares(self, rows: np.ndarray, update: np.ndarray, context: Context) -> np.ndarray | None:
+        """(n,): how much each row counted in `update`, for a rule that returns no weights. Probes never ask."""
+        return None
+
 
 class PreAggregator:
     """Turns rows into rows that are easier for a rule."""
@@ -154,6 +158,10 @@ class PreAggregator:
 
     def __call__(self, rows: np.ndarray, context: Context) -> Outcome | np.ndarray:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, rows, context)")
+
+    def shares(self, rows: np.ndarray, shares_out: np.ndarray, context: Context) -> np.ndarray | None:
+        """(n,): how much each row counted, given how much each output row did."""
+        return shares_out if self.keeps_identity else None
 
 
 class FunctionRule(Rule):

@@ -20,6 +20,11 @@ class GeometricMedian(Rule):
     def __call__(self, rows: np.ndarray, context: Context) -> Outcome:
         return Outcome(geometry.geometric_median(rows))
 
+    def shares(self, rows: np.ndarray, update: np.ndarray, context: Context) -> np.ndarray:
+        """The result is the mean of the rows, weighted by 1 / distance. The nearer half count alike."""
+        distances = geometry.distances_to(rows, update)
+        return clipping_factors(distances, geometry.middle(distances))
+
 
 @options
 class CenteredClipping(Rule):
@@ -38,3 +43,7 @@ class CenteredClipping(Rule):
             weights = clipping_factors(distances, self.tau or geometry.middle(distances)) / len(rows)
             centre = geometry.weighted_sum(weights, rows) + (1 - weights.sum()) * centre
         return Outcome(centre, state={"centre": centre})
+
+    def shares(self, rows: np.ndarray, update: np.ndarray, context: Context) -> np.ndarray:
+        distances = geometry.distances_to(rows, update)
+        return clipping_factors(distances, self.tau or geometry.middle(distances))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from sb3_frl import geometry
+from sb3_frl.aggregators import columns
 from sb3_frl.aggregators.base import Context, Outcome, Rule
 from sb3_frl.registry import options
 
@@ -14,6 +15,9 @@ class FedAvg(Rule):
     def __call__(self, rows: np.ndarray, context: Context) -> Outcome:
         return Outcome(geometry.mean(rows))
 
+    def shares(self, rows: np.ndarray, update: np.ndarray, context: Context) -> np.ndarray:
+        return np.ones(len(rows))
+
 
 @options
 class Median(Rule):
@@ -21,6 +25,9 @@ class Median(Rule):
 
     def __call__(self, rows: np.ndarray, context: Context) -> Outcome:
         return Outcome(geometry.median(rows))
+
+    def shares(self, rows: np.ndarray, update: np.ndarray, context: Context) -> np.ndarray:
+        return columns.shares_between(rows, (len(rows) - 1) // 2, context.round)
 
 
 @options
@@ -30,6 +37,9 @@ class TrimmedMean(Rule):
     def __call__(self, rows: np.ndarray, context: Context) -> Outcome:
         return Outcome(geometry.trimmed_mean(rows, context.max_byzantine))
 
+    def shares(self, rows: np.ndarray, update: np.ndarray, context: Context) -> np.ndarray:
+        return columns.shares_between(rows, context.max_byzantine, context.round)
+
 
 @options
 class Meamed(Rule):
@@ -37,3 +47,6 @@ class Meamed(Rule):
 
     def __call__(self, rows: np.ndarray, context: Context) -> Outcome:
         return Outcome(geometry.mean_around_median(rows, len(rows) - context.max_byzantine))
+
+    def shares(self, rows: np.ndarray, update: np.ndarray, context: Context) -> np.ndarray:
+        return columns.shares_around_median(rows, len(rows) - context.max_byzantine, context.round)

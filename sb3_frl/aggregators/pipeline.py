@@ -27,6 +27,8 @@ class Aggregate(NamedTuple):
     weights: np.ndarray | None
     #: Each stage's next state.
     states: Sequence[State]
+    #: How much each row counted through all stages, if that was asked for and they can say.
+    shares: np.ndarray | None = None
 
 
 @options
@@ -46,6 +48,15 @@ def screen(norms: np.ndarray) -> np.ndarray | None:
         return None
     sound = norms < MAX_NORM
     return None if sound.all() else sound
+
+
+def _for_all_rows(values: np.ndarray | None, sound: np.ndarray | None) -> np.ndarray | None:
+    """The sound rows' values, with 0 for the others."""
+    if values is None or sound is None:
+        return values
+    result = np.zeros(len(sound))
+    result[sound] = values
+    return result
 
 
 def _is_built_in(stage: Stage) -> bool:
@@ -114,18 +125,21 @@ class Pipeline:
                 f"lower it to {self.tolerates(n)} or less (it counts per group), or use more agents"
             )
 
-    def __call__(self, rows: np.ndarray, round_: Round, states: Sequence[State] = (), probe: bool = False) -> Aggregate:
+    def __call__(
+        self, rows: np.ndarray, round_: Round, states: Sequence[State] = (), probe: bool = False, explain: bool = False
+    ) -> Aggregate:
         """Aggregate the rows. If none is sound, the update is zero.
 
         :param states: Each stage's state; none at first.
         :param probe: Work on copies of a user's stages, in case they change their own attributes.
+        :param explain: Also find each row's share.
         """
         states = list(states) if len(states) == len(self._stages) else [{} for _ in self._stages]
         if rows.dtype == np.float32 and self._plain_mean:
             # No float32 is too large, so a finite mean shows without a second pass that every row is sound.
             update = geometry.mean(rows)
             if math.isfinite(geometry.norm(update)):
-                return Aggregate(update, None, None, states)
+                return Aggregate(update, None, None, states, np.ones(len(rows)) if explain else None)
         norms: np.ndarray | None = geometry.norms(rows)
         places: np.ndarray | None = np.arange(len(rows))
         assert norms is not None
@@ -133,9 +147,10 @@ class Pipeline:
             rows, norms, places = rows[sound], norms[sound], np.flatnonzero(sound)
             if not len(rows):
                 return Aggregate(np.zeros(rows.shape[1]), sound, np.zeros(len(sound)), states)
-        c, weights = self.max_byzantine(len(rows)), None
+        c, weights, contexts = self.max_byzantine(len(rows)), None, []
         for index, (stage, built_in) in enumerate(self._stages):
             context, n = Context(c, states[index], round_, rows, places, norms), len(rows)
+            contexts.append(context)
             if built_in:
                 result = stage(rows, context)
             else:
@@ -145,9 +160,17 @@ class Pipeline:
             norms, places = None, places if len(rows) == n else None
             if state is not None:
                 states[index] = dict(state)
-        if not self._keeps_identity:
-            weights = None
-        elif weights is not None and sound is not None:
-            among_sound, weights = weights, np.zeros(len(sound))
-            weights[sound] = among_sound
-        return Aggregate(rows, sound, weights, states)
+        shares = self._shares(contexts, rows, weights) if explain else None
+        weights = weights if self._keeps_identity else None
+        return Aggregate(rows, sound, _for_all_rows(weights, sound), states, _for_all_rows(shares, sound))
+
+    def _shares(self, contexts: Sequence[Context], update: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+        """Follow the rule's weights back through the stages, to the rows that the agents sent."""
+        shares: np.ndarray | None = update
+        for (stage, _), context in zip(reversed(self._stages), reversed(contexts), strict=True):
+            if shares is not None:
+                said = stage is self.rule and weights is not None
+                shares = weights if said else stage.shares(context._rows, shares, context)
+            if shares is not None and (shares := np.asarray(shares, np.float64)).shape != (len(context._rows),):
+                raise ValueError(f"{type(stage).__name__}.shares must return one number for each row, or None")
+        return shares

@@ -42,10 +42,15 @@ class Arc(PreAggregator):
 
     keeps_identity = True
 
+    def _factors(self, context: Context) -> np.ndarray:
+        n, c, norms = len(context.norms), context.max_byzantine, context.norms
+        return clipping_factors(norms, np.sort(norms)[n - 1 - 2 * c * (n - c) // n])
+
     def __call__(self, rows: np.ndarray, context: Context) -> np.ndarray:
-        n, c, norms = len(rows), context.max_byzantine, context.norms
-        radius = np.sort(norms)[n - 1 - 2 * c * (n - c) // n]
-        return geometry.scaled(rows, clipping_factors(norms, radius))
+        return geometry.scaled(rows, self._factors(context))
+
+    def shares(self, rows: np.ndarray, shares_out: np.ndarray, context: Context) -> np.ndarray:
+        return shares_out * self._factors(context)
 
 
 @options
@@ -57,7 +62,13 @@ class Bucketing(PreAggregator):
     def rows_out(self, n: int) -> int:
         return -(-n // self.bucket_size)
 
+    def _order(self, context: Context) -> np.ndarray:
+        """Shuffled from the order of their norms, so that the key decides the buckets and positions do not."""
+        return rng.generator(context.key, "buckets").permutation(np.argsort(context.norms))
+
     def __call__(self, rows: np.ndarray, context: Context) -> np.ndarray:
-        # Shuffled from the order of their norms, so that the key decides the buckets and positions do not.
-        order = rng.generator(context.key, "buckets").permutation(np.argsort(context.norms))
-        return geometry.bucket_means(rows, order, self.bucket_size)
+        return geometry.bucket_means(rows, self._order(context), self.bucket_size)
+
+    def shares(self, rows: np.ndarray, shares_out: np.ndarray, context: Context) -> np.ndarray:
+        buckets = np.argsort(self._order(context)) // self.bucket_size
+        return (shares_out / np.bincount(buckets))[buckets]

@@ -37,6 +37,7 @@ from sb3_frl.algorithms.logs import RunLog, warn_of_trouble
 from sb3_frl.algorithms.recipes import EnvRecipe
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.federation.budget import Budget
+from sb3_frl.federation.health import AgentHealth, health_of, health_tags
 from sb3_frl.federation.messages import Broadcast, Fault, Reply
 from sb3_frl.federation.report import RoundReport
 from sb3_frl.kernels import threads
@@ -162,6 +163,10 @@ class FederatedAlgorithm(BaseAlgorithm):
     @property
     def engine_name(self) -> str:
         return self.environment.sites.program.engine_name
+
+    def health(self) -> list[AgentHealth]:
+        """A dict for each agent: agent, trust, suspect, replies, missed, screened and mean_return."""
+        return health_of(self.server.groups)
 
     @abstractmethod
     def _rate(self, progress_remaining: float) -> float: ...
@@ -454,6 +459,8 @@ class FederatedAlgorithm(BaseAlgorithm):
         elapsed = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
         for tag, value in (self.last_report.tags(len(self.learners) > 1) if self.last_report else {}).items():
             self.logger.record(tag, value, exclude="stdout" if tag.startswith("group_") else None)
+        for tag, value in health_tags(self.server.groups).items():
+            self.logger.record(tag, value, exclude=None if tag.startswith("health/") else ("stdout", "log"))
         self.logger.record("time/rounds", self.num_rounds)
         self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / elapsed))
         self.logger.record("time/time_elapsed", int(elapsed), exclude="tensorboard")

@@ -56,6 +56,7 @@ def upgrade_state(
                 "budget": budget,
                 "rule_states": [] if centre is None else [*({} for _ in range(n_before)), {"centre": centre[:size]}],
                 "records": {},
+                "trust": {},
                 "statistics": {},
                 "has_moved": progress["_learning_began"][index],
             }

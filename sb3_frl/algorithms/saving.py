@@ -89,7 +89,7 @@ def _forget_what_changed(state: dict[str, Any], old: Mapping[str, Any], new: Map
         state["momentum"] = {"agents": [], "messages": np.zeros(0)}
     for group in server["groups"]:
         if differs("aggregator") or differs("n_agents"):
-            group["rule_states"] = []
+            group["rule_states"], group["trust"] = [], {}
         if differs("n_agents"):
             group["records"], group["statistics"] = {}, {}
 

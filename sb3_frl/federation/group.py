@@ -14,6 +14,7 @@ from sb3_frl.federation.messages import Broadcast
 from sb3_frl.federation.normalization import ObservationStatistics
 from sb3_frl.federation.records import Records
 from sb3_frl.federation.steps import Learner
+from sb3_frl.federation.trust import Trust
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class Group:
         self.budget = Budget()
         self.rule_states: Sequence[State] = []
         self.records = Records(len(agents), workload.expected_steps)
+        self.trust = Trust(len(agents))
         self.statistics = ObservationStatistics(len(agents), learner)
         #: Whether any aggregate has been other than zero.
         self.has_moved = False
@@ -76,6 +78,7 @@ class Group:
             "budget": dataclasses.asdict(self.budget),
             "rule_states": list(self.rule_states),
             "records": self.records.state_dict(),
+            "trust": self.trust.state_dict(),
             "statistics": self.statistics.state_dict(),
             "has_moved": self.has_moved,
         }
@@ -84,4 +87,5 @@ class Group:
         self.round, self.budget, self.has_moved = int(state["round"]), Budget(**state["budget"]), state["has_moved"]
         self.rule_states = state["rule_states"]
         self.records.load_state_dict(state["records"])
+        self.trust.load_state_dict(state["trust"])
         self.statistics.load_state_dict(state["statistics"])

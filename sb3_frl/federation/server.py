@@ -226,7 +226,7 @@ class Server:
         assert target.round.ages is not None
         if target.round.ages.all():  # nobody has replied, so there is nothing new to act on
             return Aggregate(np.zeros(target.rows.shape[1]), None, None, target.states)
-        return target.pipeline(target.rows, target.round, target.states)
+        return target.pipeline(target.rows, target.round, target.states, explain=True)
 
     def _take_note(
         self, inbox: Inbox, target: Target, aggregate: Aggregate, step: StepReport, notes: Mapping[str, float]
@@ -250,6 +250,9 @@ class Server:
         group.statistics.update(inbox.moments[replied], places)
 
         screened = np.zeros(len(agents), bool) if sound is None else ~sound
+        for place in group.trust.note(aggregate.shares, screened, fresh, places):
+            message = "Round %d: agent %d is suspect: the server has left out most of its recent updates"
+            _LOG.warning(message, self.round, group.agents[place])
         self.counts["skipped_steps"] += step.skipped
         if sound is not None:
             self.counts["screened"] += int(np.count_nonzero(screened))
