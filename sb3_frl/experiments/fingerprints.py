@@ -153,6 +153,7 @@ class Reading:
     """Notes what this process imports and reads from now on. It cannot be switched off again."""
 
     def __init__(self) -> None:
+        self.started = time.time()
         self._libraries = {name.partition(".")[0] for name in sys.modules} | sys.stdlib_module_names
         self._read: set[str] = set()
         self._written: set[str] = set()

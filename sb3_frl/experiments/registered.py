@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from sb3_frl.aggregators import AGGREGATORS
 from sb3_frl.attacks import ATTACKS
+from sb3_frl.envs.compiled_env import CompiledEnv
 from sb3_frl.experiments.fingerprints import Fingerprint
 from sb3_frl.registry import canonical
 from sb3_frl.sources.ids import portable_spec
@@ -62,6 +63,11 @@ class Registered:
             if any(module.startswith(family) or not module.startswith("gymnasium.") for module in modules)
             for name in names
         ]
+
+    def is_compiled_env(self, env_id: str) -> bool:
+        """Whether the id stands for a `CompiledEnv`, which takes seconds to compile in each process."""
+        creator: object = self._specs[env_id].entry_point
+        return isinstance(creator, type) and issubclass(creator, CompiledEnv)
 
     def _used(self, env_ids: Iterable[str], settings: Mapping[str, object]) -> dict[tuple[str, str], Fingerprint]:
         """The envs, the registered parts that the settings name, and those that these name in turn."""

@@ -1,6 +1,7 @@
 """Running a sweep: on all cores or on a cluster, storing each run as it ends."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -39,7 +40,9 @@ def _spread(
         workers = ray_workers(cluster, {number: {} for number in range(len(calls))}, n_workers)[0]
     else:
         count = min(n_workers or n_cores(), len(calls))
-        workers = [ProcessWorker(unspoilt=service.has_users_code) for _ in range(count)]
+        workers = [
+            ProcessWorker(unspoilt=service.has_users_code, spoils=bool(service.to_compile)) for _ in range(count)
+        ]
     pool = WorkerPool[Task, Record](workers, service, one_task_each=service.has_users_code and not service.forks)
     with contextlib.closing(pool):
         tasks = ((None, Task(*numbered)) for numbered in enumerate(calls))
@@ -60,6 +63,9 @@ class _Sweep:
         self._identities = [run.identity(registered) for run in plan.runs]
         users = any(registered.has_users_code(run.env_ids, run.settings) for run in plan.runs)
         self._service = SweepService(registered.pickled(users), users, users and isolation.CAN_FORK and cluster is None)
+        compiled = (run for run in plan.runs if registered.is_compiled_env(run.env) and "algorithm" not in run.settings)
+        bare = (Run(run.env, {}, 0, {"env_kwargs": run.settings.get("env_kwargs")}, 1, 1) for run in compiled)
+        self._to_compile = list({repr(run): run for run in bare}.values()) if self._service.forks else []
         self._inputs = Inputs()
         self._tried: set[str] = set()
 
@@ -106,7 +112,8 @@ class _Sweep:
                 self._store.save_result(pending[index].key, pending[index].identity | record)
                 bar.update()
 
-            _spread(self._service, calls, self._n_workers, self._cluster, ended)
+            service = dataclasses.replace(self._service, to_compile=self._to_compile)
+            _spread(service, calls, self._n_workers, self._cluster, ended)
 
 
 def sweep(

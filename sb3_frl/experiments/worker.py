@@ -1,13 +1,13 @@
 """A sweep's work in another process.
 
 Runs of built-in parts follow each other in a worker. A user's rule, attack or env may keep state anywhere, so it is
-only ever loaded in a process that ends with its run: a fork of a worker that has imported the libraries, or else a
+only ever played in a process that ends with its run: a fork of a worker that has imported the libraries, or else a
 worker that is not used again.
 """
 
+import contextlib
 import dataclasses
 import functools
-import time
 import traceback
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class Task(NamedTuple):
     function: Callable[[], Record]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class SweepService:
     """Calls functions where the sweep's envs, rules and attacks are registered. An exception becomes a record."""
 
@@ -51,10 +51,19 @@ class SweepService:
     registered: bytes
     has_users_code: bool
     forks: bool
+    #: Runs that the worker builds before it forks, so that their `CompiledEnv` is compiled once. It plays none.
+    to_compile: Sequence[Run] = ()
+    _reading: Reading | None = None
 
     def warm_up(self) -> None:
         if self.forks:
             _warm_up()
+        if self.to_compile:
+            self._reading = Reading()
+            with contextlib.suppress(Exception):  # each run will meet it again, and record it
+                registered.install(self.registered)
+                for run in self.to_compile:
+                    run.build().close()
 
     def work(self, task: Task) -> Record:
         call = functools.partial(self._call, task.function)
@@ -70,10 +79,12 @@ class SweepService:
         pass
 
     def _call(self, function: Callable[[], Record]) -> Record:
-        started, reading = time.time(), Reading() if self.has_users_code else None
+        reading = self._reading or (Reading() if self.has_users_code else None)
         try:
             registered.install(self.registered)
             record = function()
         except Exception as error:
             return {"error": f"{type(error).__name__}: {error}".partition("\n")[0], "traceback": traceback.format_exc()}
-        return record | {"started": started, "inputs": [*reading.modules(), *reading.files()] if reading else []}
+        if reading is None:
+            return record
+        return record | {"started": reading.started, "inputs": [*reading.modules(), *reading.files()]}

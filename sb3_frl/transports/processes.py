@@ -67,12 +67,16 @@ def _work(task: object) -> object:
 
 
 class ProcessWorker:
-    """:param unspoilt: Take only a process that has never imported a user's module, and import none in it."""
+    """A process on this machine.
+
+    :param unspoilt: Take only a process that has never imported a user's module.
+    :param spoils: Its service may import one.
+    """
 
     death: tuple[type[BaseException], ...] = (loky.BrokenProcessPool,)
 
-    def __init__(self, unspoilt: bool = False) -> None:
-        self._unspoilt, self._started = unspoilt, 0.0
+    def __init__(self, unspoilt: bool = False, spoils: bool = True) -> None:
+        self._unspoilt, self._spoils, self._started = unspoilt, spoils, 0.0
         self._executor: loky.ProcessPoolExecutor | None = None
 
     def _call(self, function: Callable[..., object], *arguments: object) -> Future:
@@ -117,7 +121,7 @@ class ProcessWorker:
     def release(self) -> None:
         assert self._executor is not None
         self._call(_uninstall)
-        _IDLE[self._executor] = self._unspoilt, self._started
+        _IDLE[self._executor] = self._unspoilt and not self._spoils, self._started
         if len(_IDLE) > n_cores():
             del _IDLE[oldest := next(iter(_IDLE))]
             oldest.shutdown(wait=False)

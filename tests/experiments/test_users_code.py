@@ -16,7 +16,8 @@ from sb3_frl import FedPG, Outcome, Rule, register_aggregator, register_attack, 
 from sb3_frl.aggregators import AGGREGATORS
 from sb3_frl.attacks import ATTACKS
 from sb3_frl.experiments import isolation
-from sb3_frl.experiments.fingerprints import Fingerprint
+from sb3_frl.experiments.fingerprints import Fingerprint, Inputs
+from sb3_frl.experiments.store import Store
 
 TINY = {"n_rounds": 2, "n_agents": 4, "batch_size": 2}
 ENV = """
@@ -183,6 +184,41 @@ def test_a_rule_class_or_instance_starts_each_run_afresh_and_counts_with_its_att
         register_aggregator("scaled", rule)
         keys.add(run("CartPole-v1", seeds=2, aggregator="scaled")[0]["run"])
     assert len(keys) == 3
+
+
+@pytest.mark.skipif(not isolation.CAN_FORK, reason="without fork, each run has a new worker")
+def test_a_compiled_env_is_compiled_once_for_all_runs_and_its_edit_is_noticed():
+    source = """
+import gymnasium as gym
+from sb3_frl import CompiledEnv
+
+class Paying(CompiledEnv):
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+    state_variables = {"x": float}
+
+    def on_reset(self):
+        self.x = 0.0
+
+    def on_step(self, action):
+        return 1.0, True
+
+    def observe(self):
+        return self.x
+
+gym.register("Paying-v0", Paying, max_episode_steps=2)
+"""
+    write("paying.py", source)
+    importlib.import_module("paying")
+
+    def compiled_already(rows):
+        assert sys.modules["sb3_frl.envs.scalar"]._COMPILED
+        return rows.mean(axis=0)
+
+    register_aggregator("compiled_already", compiled_already)  # these runs would compile nothing themselves
+    assert rewards(seeds=2, aggregator="compiled_already", engine="general") == [1, 1]
+    (stored, _) = Store("out").rows()
+    write("paying.py", source.replace("1.0", "2.0"))
+    assert list(Inputs().changes(stored["inputs"])) == ["module:paying"]
 
 
 SCRIPT = """
