@@ -22,6 +22,7 @@ from sb3_frl.policies import MlpPolicy
 from sb3_frl.policies.isolation import one_thread
 from sb3_frl.policies.spaces import first_value
 from sb3_frl.rollouts.pools import as_reward
+from sb3_frl.sources.base import EnvSource
 from sb3_frl.sources.inspection import is_memoryless, time_limit
 from sb3_frl.sources.normalizers import FixedStatistics, observation_normalizer
 
@@ -163,6 +164,13 @@ def play(
         if statistics is not None:
             statistics.check(envs.space)
         return _episodes(player, envs, n_episodes, horizon if always_cut or not envs.limited else None, statistics)
+
+
+def site_return(policy: BasePolicy, source: EnvSource, n_episodes: int, seed: int, horizon: int | None) -> float:
+    """The mean return in a site's env, played in this process."""
+    env = source.make if source.can_copy else source.env
+    independent = source.behaviour.repeats and not source.behaviour.exclusive
+    return float(play(policy, env, n_episodes, seed, horizon=horizon, independent_copies=independent).mean())
 
 
 def _episodes(

@@ -16,6 +16,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
@@ -34,6 +35,7 @@ from sb3_frl.algorithms.environment import (
 )
 from sb3_frl.algorithms.evaluation import evaluate_sites
 from sb3_frl.algorithms.logs import RunLog, warn_of_trouble
+from sb3_frl.algorithms.personalization import personal_policies
 from sb3_frl.algorithms.recipes import EnvRecipe
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.federation.budget import Budget
@@ -46,6 +48,7 @@ from sb3_frl.policies.isolation import one_thread
 from sb3_frl.policies.spaces import check_actions, check_observations
 from sb3_frl.settings import Mark, Settings, make_settings, marked
 from sb3_frl.sites.momentum import Momentum
+from sb3_frl.sites.personal import Tuner
 from sb3_frl.sources import count_sites, normalizers
 from sb3_frl.sources.base import EnvLike, EnvSource, SpacesOnly
 from sb3_frl.storage import archive
@@ -312,6 +315,31 @@ class FederatedAlgorithm(BaseAlgorithm):
         return evaluate_sites(
             self.policy, self.environment.sites.sources, n_episodes, seed, getattr(self, "horizon", None)
         )
+
+    def personalize(
+        self, n_rounds: int | None = None, *, n_episodes: int = 20, agents: Iterable[int] | None = None
+    ) -> list[BasePolicy]:
+        """A policy for each agent: the shared one tuned on its own env alone if that is better there, or else a copy.
+
+        The model does not change. Each policy's ``personalization`` has the two test returns, and which was kept.
+
+        :param n_rounds: Rounds of a site's usual work. By default as many as the model has trained, from 10 to 100.
+        :param n_episodes: Test episodes for each of the two policies.
+        :param agents: The ids to do this for; all by default.
+        """
+        group_of = {agent: index for index, members in enumerate(self.groups) for agent in members}
+        wanted = sorted(group_of) if agents is None else list(agents)
+        if len(set(wanted) & group_of.keys()) != len(wanted):
+            raise ValueError(f"agents={wanted} must list different agent ids from 0 to {self.n_agents - 1}")
+        environment = self.environment
+        environment.follow_changes()
+        shared = [
+            Broadcast(0, index, (), learner.parameters(), learner.constants(), scaling=learner.scaling()[0])
+            for index, learner in enumerate(self.learners)
+        ]
+        n_rounds = min(max(self.num_rounds, 10), 100) if n_rounds is None else n_rounds
+        tuner = Tuner(self.method, shared, self.server.seed, n_rounds, n_episodes, environment.rewards)
+        return personal_policies(tuner, {agent: group_of[agent] for agent in wanted}, environment.sites, self.settings)
 
     def close(self) -> None:
         """Stop the workers and close the copies of the envs. Training starts them again."""

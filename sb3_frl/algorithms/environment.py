@@ -70,10 +70,10 @@ class Environment:
         _check_groups(sources, groups)
         self._given, self._method, self._groups, self._seed, self._statistics = env, method, groups, seed, statistics
         self.normalizer = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
-        self._rewards: RewardScaling = None
+        self.rewards: RewardScaling = None
         if self.normalizer is not None and self.normalizer.norm_reward:
-            self._rewards = {name: getattr(self.normalizer, name) for name in ("gamma", "clip_reward", "epsilon")}
-        self.sites = Sites(method, dict(enumerate(sources)), seed, momentum, self._rewards)
+            self.rewards = {name: getattr(self.normalizer, name) for name in ("gamma", "clip_reward", "epsilon")}
+        self.sites = Sites(method, dict(enumerate(sources)), seed, momentum, self.rewards)
         #: SB3 counts one call of a callback for this many steps.
         self.n_envs = env.num_envs if isinstance(env, VecEnv) else 1
         self._server_agent: ClosableServerAgent | None = None
@@ -114,7 +114,7 @@ class Environment:
             source, n_groups = self._server_source(), len(self._groups)
             _check_groups([source] * n_groups, [[group] for group in range(n_groups)])
             sources = dict.fromkeys(range(n_groups), source)
-            self._server_agent = self._method.make_server_agent(sources, rng.key(self._seed, "server"), self._rewards)
+            self._server_agent = self._method.make_server_agent(sources, rng.key(self._seed, "server"), self.rewards)
         return self._server_agent
 
     def follow_changes(self) -> None:

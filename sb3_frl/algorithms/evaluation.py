@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_frl.algorithms.recipes import EnvRecipe
 from sb3_frl.ensemble.certified import CertifyingPlayer
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
-from sb3_frl.evaluation import TestEnv, play
+from sb3_frl.evaluation import TestEnv, play, site_return
 from sb3_frl.sources.base import EnvSource
 from sb3_frl.sources.factory import FactorySource, from_factory
 from sb3_frl.sources.normalizers import FixedStatistics, observation_normalizer, switch_off
@@ -71,12 +71,6 @@ def _mean_return(
     return float(returns.mean())
 
 
-def _site_return(policy: BasePolicy, source: EnvSource, n_episodes: int, seed: int, horizon: int | None) -> float:
-    env = source.make if source.can_copy else source.env
-    independent = source.behaviour.repeats and not source.behaviour.exclusive
-    return float(play(policy, env, n_episodes, seed, horizon=horizon, independent_copies=independent).mean())
-
-
 def evaluate_sites(
     policy: BasePolicy, sources: Mapping[int, EnvSource], n_episodes: int, seed: int, horizon: int | None
 ) -> np.ndarray:
@@ -87,7 +81,7 @@ def evaluate_sites(
         if source.origin not in scores:
             try:
                 scores[source.origin] = source.run_at_site(
-                    functools.partial(_site_return, policy, source, n_episodes, seed, horizon)
+                    functools.partial(site_return, policy, source, n_episodes, seed, horizon)
                 )
             except Exception as error:
                 logging.getLogger("sb3_frl").warning("Agent %d's env raised %r, so its score is NaN", agent, error)

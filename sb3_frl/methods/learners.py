@@ -61,6 +61,11 @@ class PolicyLearner(ABC):
     def set_scaling(self, scaling: np.ndarray, n_rounds: float) -> None:
         self._scaling.write(scaling, n_rounds)
 
+    def receive(self, broadcast: Broadcast) -> None:
+        """Become the policy that was broadcast."""
+        self.flat.write(broadcast.parameters)
+        self._scaling.write(broadcast.scaling)
+
     @abstractmethod
     def ascend(self, direction: np.ndarray, broadcast: Broadcast) -> bool: ...
 
@@ -92,6 +97,10 @@ class GradientLearner(PolicyLearner):
     def constants(self) -> np.ndarray:
         return self._constants.read()
 
+    def receive(self, broadcast: Broadcast) -> None:
+        super().receive(broadcast)
+        self._constants.write(broadcast.constants)
+
     def ascend(self, direction: np.ndarray, broadcast: Broadcast) -> bool:
         if not np.abs(direction).max() < _MAX_VALUE:
             return False
@@ -122,6 +131,10 @@ class AveragingLearner(PolicyLearner):
     def __init__(self, algorithm: BaseAlgorithm, rate: Rate) -> None:
         self._shared, self._rate = SharedState(algorithm), rate
         super().__init__(algorithm.policy, self._shared.flat)
+
+    def receive(self, broadcast: Broadcast) -> None:
+        super().receive(broadcast)
+        self._shared.reset_targets()
 
     def ascend(self, direction: np.ndarray, broadcast: Broadcast) -> bool:
         values = self.flat.read() + self._rate(broadcast) * direction
