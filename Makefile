@@ -27,6 +27,7 @@ wheel: .venv/.dev
 benchmark: .venv/.dev
 	$(BIN)/python tests/benchmarks/speed.py
 	$(BIN)/python tests/benchmarks/envs.py
+	$(BIN)/python tests/benchmarks/lander.py speed
 
 results: .venv/.dev
 	$(BIN)/python tests/benchmarks/results.py

@@ -25,6 +25,7 @@ CartPole-v1: &cartpole
 
 LunarLander-v3:
   <<: *cartpole
+  engine: compiled
   n_timesteps: !!float 1.3e8
   batch_size: [26, 38]
   gamma: 0.99

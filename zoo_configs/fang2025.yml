@@ -26,6 +26,7 @@ CartPole-v1: &cartpole
 
 LunarLander-v3:
   <<: *cartpole
+  engine: compiled
   n_timesteps: !!float 3.5e8
   n_rounds: 157
   batch_size: 64

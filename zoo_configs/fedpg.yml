@@ -12,5 +12,6 @@ CartPole-v1:
 # The defaults, for as long as they need under attack (see the sweep `defaults_lander`).
 LunarLander-v3:
   <<: *default
+  engine: compiled
   n_timesteps: !!float 9e7
   n_rounds: 187

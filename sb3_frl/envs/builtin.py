@@ -9,6 +9,7 @@ from sb3_frl.errors import NotCompilableError
 
 #: From a class under ``gymnasium.envs`` to the module here whose ``describe(env)`` takes it. Subclasses do not count.
 _MODULES = {
+    "box2d.lunar_lander.LunarLander": "lunar_lander",
     "classic_control.acrobot.AcrobotEnv": "acrobot",
     "classic_control.cartpole.CartPoleEnv": "cartpole",
     "classic_control.continuous_mountain_car.Continuous_MountainCarEnv": "mountain_car",

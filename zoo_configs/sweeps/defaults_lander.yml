@@ -3,6 +3,6 @@ title: "The defaults on LunarLander"
 env: LunarLander-v3
 seeds: 1
 test_episodes: 50
-set: {n_rounds: 187, engine: envpool}
+set: {n_rounds: 187, engine: compiled}
 grid:
   attack: [normalized, adaptive]
