@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from helpers import failing, federated, small, weights
 
-from sb3_frl import sweep
+from sb3_frl import register_attack, sweep
 from sb3_frl.methods.base import Job
 
 
@@ -42,7 +42,15 @@ def message_size(address):
 
 
 def sweeps(address):
-    file = {"env": "CartPole-v1", "set": {"n_rounds": 2}, "grid": {"attack": [None, "zero"]}}
+    rounds = []
+
+    def counting(view):
+        rounds.append(1)
+        assert len(rounds) <= 2, "an earlier run's state is here"
+        return view.honest[0]
+
+    register_attack("counting", counting)
+    file = {"env": "CartPole-v1", "seeds": 2, "set": {"n_rounds": 2, "attack": "counting"}}
     rewards = [
         [row["test_reward"] for row in sweep(file, out, cluster=where, n_workers=1, progress_bar=False)]
         for out, where in (("a", address), ("b", None))
