@@ -14,7 +14,7 @@ import numpy as np
 
 from sb3_frl.kernels.functions import tanh
 from sb3_frl.kernels.jit import helper, inline, kernel
-from sb3_frl.kernels.simd import LANES, NARROW, fill, if_less, load, load_narrow, maximum, store, total
+from sb3_frl.kernels.simd import LANES, NARROW, REGISTERS, fill, if_less, load, load_narrow, maximum, store, total
 
 IDENTITY, RELU, TANH = 0, 1, 2
 #: Places in ``shape``: 1 if the inputs are one-hot, and where the layer sizes start.
@@ -162,7 +162,13 @@ def _layer_gradient(
             for s in range(0, samples, NARROW):
                 x, delta = load_four(units, source + s, inputs, stride), load_four(units, target + s, outputs, stride)
                 a, b = _add_scaled(a, delta[0], x), _add_scaled(b, delta[1], x)
-                c, d = _add_scaled(c, delta[2], x), _add_scaled(d, delta[3], x)
+                if REGISTERS > 16:
+                    c, d = _add_scaled(c, delta[2], x), _add_scaled(d, delta[3], x)
+            if REGISTERS <= 16 and o + 2 < n_out:  # sixteen sums at once would spill
+                for s in range(0, samples, NARROW):
+                    x = load_four(units, source + s, inputs, stride)
+                    delta = load_four(units, target + s, outputs, stride)
+                    c, d = _add_scaled(c, delta[2], x), _add_scaled(d, delta[3], x)
             at = weights + o * n_in + i
             _add_totals(gradient, at, a, n_in - i)
             if o + 1 < n_out:

@@ -19,6 +19,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32
 
+#: How many vector registers there are.
+REGISTERS = 32 if _REGISTER_BYTES == 64 else 16
 #: float32 lanes of one register.
 NARROW = _REGISTER_BYTES // 4
 #: float32 lanes of the usual vector: two registers, which hides the latency of dependent instructions.
