@@ -21,7 +21,8 @@ from sb3_frl.rollouts.episodes import EnvError, Episodes, padded, refuse_endless
 from sb3_frl.rollouts.tasks import Override, Task
 from sb3_frl.wrappers import zero_action
 
-_BLOCK_STEPS = 128_000
+#: The most steps of a block, and the most values on its tape.
+_BLOCK_STEPS, _BLOCK_VALUES = 128_000, 4_000_000
 
 
 class _Memory(NamedTuple):
@@ -78,7 +79,8 @@ class CompiledEngine:
         return [override.probability, 0.0, *np.subtract(override.action, getattr(self._space, "start", 0))]
 
     def agents_per_block(self, batch_size: int) -> int:
-        return max(1, max(_BLOCK_STEPS // self._room, LANES) // batch_size)
+        n_steps = min(_BLOCK_STEPS, _BLOCK_VALUES // (self._dynamics.n_observations + self._dynamics.n_actions))
+        return max(1, max(n_steps // self._room, LANES) // batch_size)
 
     def _memory(self) -> _Memory:
         if not hasattr(self._threads, "memory"):
@@ -111,8 +113,8 @@ class CompiledEngine:
                     setup = np.hstack(
                         [setup, np.tile(np.repeat(np.array([1, 0], np.float32), n_inputs), (len(ids), 1))]
                     )
-                setup[index, plain : plain + n_inputs] = np.ravel(poison.observations.scale)
-                setup[index, plain + n_inputs :] = np.ravel(poison.observations.offset)
+                scale, offset = setup[index, plain:].reshape(2, *self._tasks[agents[index]].observation_shape or [1])
+                scale[...], offset[...] = poison.observations.scale, poison.observations.offset
         if self._mlp.one_hot and (scaling is not None or setup.shape[1] > plain):
             raise ValueError("The compiled engine cannot scale or shift Discrete observations")
         rows = np.empty((3, 0 if scaling is None else n_inputs), np.float32)
@@ -206,7 +208,8 @@ class CompiledEngine:
     def warm_up(self) -> None:
         """Load the kernels by playing no episodes, so that no env can fail here."""
         parameters = np.zeros(self._mlp.n_parameters, np.float32)
-        self.gradients(parameters, self.play(Broadcast(0, 0, (), parameters), [], 0, {}, None))
+        scaling = None if self._mlp.one_hot else Scaling(np.zeros(1), np.ones(1), math.inf)
+        self.gradients(parameters, self.play(Broadcast(0, 0, (), parameters), [], 0, {}, scaling))
 
     def close(self) -> None:
         pass

@@ -35,6 +35,7 @@ class Task:
     """An environment with its wrappers, in the kernels' terms."""
 
     description: Description
+    observation_shape: tuple[int, ...]
     action_space: gym.Space
     time_limit: int | None
     override: Override
@@ -86,7 +87,8 @@ def as_task(env: gym.Env) -> Task:
     if env.unwrapped.render_mode == "human":
         raise NotCompilableError("the env renders to the screen")
     reported = len(changes) if depth is None else depth
-    return Task(description, env.action_space, time_limit(env), override or Override(), tuple(changes), reported)
+    spaces = env.observation_space.shape or (), env.action_space
+    return Task(description, *spaces, time_limit(env), override or Override(), tuple(changes), reported)
 
 
 def _task_of(source: EnvSource) -> Task:

@@ -20,6 +20,7 @@ from scipy import stats
 from stable_baselines3.common.env_checker import check_env as sb3_check_env
 
 from sb3_frl import CompiledEnv, wrappers
+from sb3_frl.attacks.poison import Affine, Poison
 from sb3_frl.errors import CompileError, NotCompilableError
 from sb3_frl.kernels.simd import LANES
 from sb3_frl.rollouts.episodes import EnvError
@@ -109,6 +110,12 @@ def test_machine_code_equals_python_step_by_step_at_sites_that_differ():
         assert np.array_equal(np.float32(rewards), episodes.values[: len(taken), column])
         assert np.logical_or(terminated, truncated).tolist() == [False] * (len(taken) - 1) + [True]
     assert episodes.by_agent(episodes.lengths)[:, 0].tolist() == [12, 30, 7, 12]
+
+
+def test_a_poison_broadcasts_over_an_observation_of_two_axes():
+    player, affine = Player([Rooms()]), Affine([1, 2, 3], [[10], [20]])
+    first = player.play(1, poisons={0: Poison(observations=affine)})[1][0]
+    np.testing.assert_allclose(first, affine(Rooms().reset()[0], None).ravel(), rtol=1e-6)
 
 
 class Dice(CompiledEnv):

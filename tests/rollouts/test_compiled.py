@@ -17,6 +17,7 @@ from torch import nn
 from sb3_frl import evaluate, wrappers
 from sb3_frl.attacks.poison import Affine, Poison
 from sb3_frl.federation.messages import Scaling
+from sb3_frl.rollouts.episodes import EnvError
 
 CHOICES = spaces.Discrete(5, start=-2)
 BOX = spaces.Box(np.float32([-1, 0.5, -3]), np.float32([1, 2, 0.25]))
@@ -181,6 +182,12 @@ def test_an_env_without_a_time_limit_plays_until_it_ends_or_asks_for_a_horizon()
     with pytest.raises(ValueError, match="pass horizon="):
         Player(endless).play(2)
     assert Player(endless, horizon=12_000).play(2)[0].n_times == 12_000
+
+
+def test_an_endless_site_among_others_is_its_agents_error():
+    with pytest.raises(EnvError) as caught:
+        Player([Echo(BOX), Echo(BOX, max_episode_steps=None, stop=0.0), Echo(BOX)]).play(3)
+    assert caught.value.agent == 1
 
 
 @pytest.mark.parametrize(
