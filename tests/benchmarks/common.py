@@ -7,11 +7,14 @@ import time
 
 import gymnasium as gym
 
+#: A benchmark may put another in its place.
+clock = time.perf_counter
+
 
 def seconds(function):
-    start = time.perf_counter()
+    start = clock()
     function()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def best_seconds(function, budget=0.2, most=1000):
@@ -30,14 +33,14 @@ def bare_rate(env_id, duration=1.0):
     env = gym.make(env_id)
     env.reset(seed=0)
     env.action_space.seed(0)
-    actions, count, start = [env.action_space.sample() for _ in range(1000)], 0, time.perf_counter()
-    while time.perf_counter() - start < duration:
+    actions, count, start = [env.action_space.sample() for _ in range(1000)], 0, clock()
+    while clock() - start < duration:
         for action in actions:
             result = env.step(action)
             if result[2] or result[3]:
                 env.reset()
         count += len(actions)
-    return count / (time.perf_counter() - start)
+    return count / (clock() - start)
 
 
 def training_rate(model, *arguments, **keywords):

@@ -1,4 +1,4 @@
-"""The speed of each compiled env, as ratios measured in one run. Use an idle machine.
+"""The speed of each compiled env, as ratios measured in one run. It counts CPU time, with one core at work.
 
 gymnax is no dependency: its column is filled if it is installed.
 """
@@ -9,6 +9,8 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+import warnings
 
 import common
 import numpy as np
@@ -18,15 +20,15 @@ from sb3_frl import FedPG
 
 #: The rounds to time, and gymnax's name for the env.
 ENVS = {
-    "CartPole-v1": (40, "CartPole-v1"),
+    "CartPole-v1": (30, "CartPole-v1"),
     "InvertedPendulum-v5": (60, None),
-    "Pendulum-v1": (30, "Pendulum-v1"),
-    "MountainCar-v0": (30, "MountainCar-v0"),
-    "MountainCarContinuous-v0": (6, "MountainCarContinuous-v0"),
-    "Acrobot-v1": (30, "Acrobot-v1"),
-    "FrozenLake8x8-v1": (100, None),
-    "Taxi-v4": (30, None),
-    "sb3_frl/Heating-v0": (60, None),
+    "Pendulum-v1": (12, "Pendulum-v1"),
+    "MountainCar-v0": (12, "MountainCar-v0"),
+    "MountainCarContinuous-v0": (3, "MountainCarContinuous-v0"),
+    "Acrobot-v1": (6, "Acrobot-v1"),
+    "FrozenLake8x8-v1": (80, None),
+    "Taxi-v4": (12, None),
+    "sb3_frl/Heating-v0": (25, None),
 }
 #: `whitened` gives no step the weight zero, but for episodes without any reward. There a constant does.
 EVERY_STEP = {"estimator": "whitened", "learning_rate": 3e-3}
@@ -36,7 +38,7 @@ EPISODES = 480
 
 def whole_training(env, n_rounds, seed, **options):
     options |= EVERY_STEP_OF_SPARSE if "FrozenLake" in env else EVERY_STEP
-    model = FedPG("MlpPolicy", env, engine="compiled", n_rounds=n_rounds, seed=seed, **options)
+    model = FedPG("MlpPolicy", env, engine="compiled", n_rounds=n_rounds, seed=seed, n_workers=1, **options)
     try:
         return training_rate(model)
     finally:
@@ -44,14 +46,15 @@ def whole_training(env, n_rounds, seed, **options):
 
 
 def envpool_rate(env):
-    """Steps per second of envpool alone on all cores, with no policy."""
+    """Steps per second of envpool alone, with no policy."""
     import envpool
 
     if env not in envpool.list_all_envs():
         return None
-    pool = envpool.make(env, env_type="gymnasium", num_envs=EPISODES)
-    pool.reset()
-    actions = np.array([pool.action_space.sample() for _ in range(EPISODES)])
+    with warnings.catch_warnings(action="ignore"):  # of its float64 bounds
+        pool = envpool.make(env, env_type="gymnasium", num_envs=EPISODES, num_threads=1)
+        pool.reset()
+        actions = np.array([pool.action_space.sample() for _ in range(EPISODES)])
     return 20 * EPISODES / best_seconds(lambda: [pool.step(actions) for _ in range(20)], 0.5)
 
 
@@ -114,8 +117,8 @@ def training():
 def compilation():
     """From an empty cache. The first env also pays for the kernels that all share."""
     script = (
-        "import sys, time; from sb3_frl import FedPG; start = time.perf_counter();"
-        "FedPG('MlpPolicy', sys.argv[1], engine='compiled', n_rounds=1).learn(); print(time.perf_counter() - start)"
+        "import sys, time; from sb3_frl import FedPG; start = time.process_time();"
+        "FedPG('MlpPolicy', sys.argv[1], engine='compiled', n_rounds=1).learn(); print(time.process_time() - start)"
     )
     header("env", "seconds for the first round", "in a later process")
     with tempfile.TemporaryDirectory() as cache:
@@ -125,4 +128,7 @@ def compilation():
 
 
 if __name__ == "__main__":
+    common.clock = time.process_time
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # JAX has no setting for its threads
     common.main(__doc__, [training, compilation])
