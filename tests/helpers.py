@@ -48,6 +48,24 @@ class Guess(gym.Env):
         return self.observation_space.sample(), reward, self.t == self.length, False, {}
 
 
+class OneSimulator(gym.Env):
+    """Talks to a simulator of which a process has one. Its episodes last 48 steps."""
+
+    observation_space, action_space, clock = spaces.Box(-1, 1, (1,)), spaces.Discrete(2), 0
+
+    def __init__(self, noisy=False):
+        self.noisy = noisy
+
+    def reset(self, *, seed=None, options=None):
+        OneSimulator.clock = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        OneSimulator.clock += 1
+        reward = float(action) + self.noisy * np.random.default_rng().normal()
+        return np.zeros(1, np.float32), reward, OneSimulator.clock >= 48, False, {}
+
+
 class Failing(gym.Wrapper):
     """Raises, exits or hangs in `step` for as long as the file `switch` exists."""
 
@@ -89,6 +107,32 @@ def federated(algorithm=PPO, env=None, **overrides):
     }
     options |= {"policy_kwargs": {"net_arch": [8]}, "algorithm_kwargs": CASES[algorithm][1], "device": "cpu"}
     return Federated("MlpPolicy", env or CASES[algorithm][0], algorithm, **options | overrides)
+
+
+def site_learners(model):
+    return [site.learner for site in model.environment.sites.program.sites.values()]
+
+
+def scalars(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # workers need not load it
+
+    events = EventAccumulator(str(folder)).Reload()
+    return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
+
+
+def with_scaling(model):
+    """Skip the first round, in which the policy sees nothing. Its input is then 2 (observation + 0.01)."""
+    for learner in model.learners if model.normalizes else []:
+        learner.set_scaling(np.float32([[-0.01], [2], [1e6]]).repeat(learner.scaling()[0].shape[1], axis=1), 1)
+    return model
+
+
+def by_hand(server, site, n_rounds, change=lambda reply: reply):
+    for _ in range(n_rounds):
+        replies = [site.reply(broadcast, agent) for broadcast in server.broadcast() for agent in broadcast.agents]
+        assert {server.submit(change(reply)) for reply in reversed(replies)} == {"accepted"}
+        server.finish_round()
+    return server
 
 
 def living(group):

@@ -18,6 +18,9 @@ EXAMPLES = {
     "attack_against_defence.py": (["--rounds", "2"], "default"),
     "ppo_ensemble.py": (["--steps", "1"], "certified_states_2"),
     "custom_rule_and_attack.py": (["--rounds", "2"], "shortest"),
+    "reputation_rule.py": (["2"], "attackers"),
+    "validating_rule.py": (["2"], "Test reward"),
+    "sleeper_attack.py": (["2"], "fedavg"),
     "sites_that_differ.py": (["--steps", "1"], "(attacker)"),
 }
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -13,6 +13,7 @@ CartPole-v1: &cartpole
   horizon: 500
   estimator: whitened
   momentum: 0.0
+  normalize_observations: false
   policy_kwargs: "dict(net_arch=[16, 16], activation_fn=nn.ReLU, output_tanh=True, uniform_init=True, optimizer_kwargs=dict(betas=(0.9, 0.999)))"
   aggregator: fedavg
   aggregator_kwargs:

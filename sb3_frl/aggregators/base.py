@@ -37,6 +37,8 @@ class Round:
     batch_size: int = 1
     server_update: np.ndarray | None = None
     play: Play | None = None
+    #: The agents of all groups. By default as many as there are rows.
+    n_agents: int | None = None
 
 
 @dataclass(slots=True)
@@ -50,18 +52,23 @@ class Context:
     _round: Round
     _rows: np.ndarray
     #: For each row, its place among the round's rows; None once rows have been merged.
-    _places: np.ndarray | None
+    _places: np.ndarray | range | None
     _norms: np.ndarray | None = None
 
     def _for_each_row(self, values: np.ndarray | None) -> np.ndarray:
         if self._places is None:
             raise ValueError("After a stage that merges rows, such as bucketing, no row is one agent's: leave it out")
-        return self._places.copy() if values is None else values[self._places]
+        return np.array(self._places) if values is None else values[self._places]
 
     @property
     def agents(self) -> np.ndarray:
         """(n,): the id of the agent behind each row."""
         return self._for_each_row(self._round.agents)
+
+    @property
+    def n_agents(self) -> int:
+        """The agents of all groups, so every id is below it."""
+        return self._round.n_agents or int(self.agents.max()) + 1
 
     @property
     def ages(self) -> np.ndarray:

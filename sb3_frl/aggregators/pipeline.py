@@ -115,7 +115,7 @@ class Pipeline:
 
     def is_safe_with(self, n_rows: int, n_agents: int) -> bool:
         """Whether this many rows are enough, if all the attackers that are allowed for in the group are among them."""
-        return self._plain_mean or self.max_byzantine(n_rows) >= self.max_byzantine(n_agents)
+        return n_rows == n_agents or self._plain_mean or self.max_byzantine(n_rows) >= self.max_byzantine(n_agents)
 
     def check(self, n: int) -> None:
         """Refuse a number of attackers that n rows are too few for."""
@@ -141,7 +141,7 @@ class Pipeline:
             if math.isfinite(geometry.norm(update)):
                 return Aggregate(update, None, None, states, np.ones(len(rows)) if explain else None)
         norms: np.ndarray | None = geometry.norms(rows)
-        places: np.ndarray | None = np.arange(len(rows))
+        places: np.ndarray | range | None = range(len(rows))
         assert norms is not None
         if (sound := screen(norms)) is not None:
             rows, norms, places = rows[sound], norms[sound], np.flatnonzero(sound)

@@ -21,7 +21,7 @@ from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.evaluation import TestEnv, play, site_return
 from sb3_frl.sources.base import EnvSource
 from sb3_frl.sources.factory import FactorySource, from_factory
-from sb3_frl.sources.normalizers import FixedStatistics, observation_normalizer, switch_off
+from sb3_frl.sources.normalizers import observation_normalizer, statistics_of, switch_off
 
 
 def _test_env(model: PolicyPredictor, env: str | TestEnv | None, stack: contextlib.ExitStack) -> TestEnv:
@@ -46,14 +46,6 @@ def _test_env(model: PolicyPredictor, env: str | TestEnv | None, stack: contextl
     return EnvRecipe(env_id=env.strip()).factory() if isinstance(env, str) else env
 
 
-def _statistics(model: PolicyPredictor) -> FixedStatistics | None:
-    """Those of the ``VecNormalize`` whose output the model's policy takes."""
-    if hasattr(model, "fixed_statistics") or not isinstance(model, BaseAlgorithm):
-        return getattr(model, "fixed_statistics", None)
-    normalizer = observation_normalizer(model.get_vec_normalize_env())
-    return None if normalizer is None else FixedStatistics.of(normalizer)
-
-
 def _mean_return(
     model: PolicyPredictor, player: PolicyPredictor, env: str | TestEnv | None, n_episodes: int, seed: int
 ) -> float:
@@ -66,7 +58,7 @@ def _mean_return(
             seed,
             horizon=getattr(model, "horizon", None),
             always_cut=env is None,
-            statistics=_statistics(model),
+            statistics=statistics_of(model),
         )
     return float(returns.mean())
 

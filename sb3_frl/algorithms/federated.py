@@ -50,7 +50,7 @@ class Federated(FederatedAlgorithm):
         n_groups: int = 1,
         n_rounds: int | None = None,
         momentum: float | None = None,
-        normalize_observations: bool | None = False,
+        normalize_observations: bool | None = None,
         server_env: SiteEnv | None = None,
         aggregator: Aggregator = DEFAULT_AGGREGATOR,
         aggregator_kwargs: dict[str, Any] | None = None,

@@ -69,7 +69,7 @@ class FedPG(FederatedAlgorithm):
         estimator: str = "damped",
         estimator_kwargs: dict[str, Any] | None = None,
         momentum: float | None = None,
-        normalize_observations: bool | None = False,
+        normalize_observations: bool | None = None,
         server_step: str | None = None,
         server_step_kwargs: dict[str, Any] | None = None,
         server_env: SiteEnv | None = None,

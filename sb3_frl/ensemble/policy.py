@@ -1,11 +1,13 @@
 """A policy that is the vote of several."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
@@ -19,6 +21,7 @@ from sb3_frl.kernels.threads import in_parts
 from sb3_frl.policies import MlpPolicy
 from sb3_frl.policies.isolation import seeded
 from sb3_frl.registry import canonical, unknown
+from sb3_frl.sources.normalizers import FixedStatistics, statistics_of
 from sb3_frl.storage import archive, codec
 
 _STATES_PER_THREAD = 512
@@ -57,6 +60,8 @@ class EnsembleVotingPolicy(BasePolicy):
         self.members = nn.ModuleList(policies)
         self.vote: Any = canonical(vote)
         self.trim = trim
+        #: Those of the ``VecNormalize`` whose output the members take, if they do.
+        self.fixed_statistics = _common_statistics(members)
         self._find_voters()
         space = self.action_space
         if isinstance(space, spaces.Box):
@@ -179,6 +184,8 @@ class EnsembleVotingPolicy(BasePolicy):
         """Write a zip that holds names, numbers and tensors. Only custom classes are pickled."""
         entries: dict[str, Any] = {}
         data = {"layout": layout.flatten(self, entries), "settings": codec.encode_entries(entries)}
+        if self.fixed_statistics is not None:
+            data["fixed_statistics"] = codec.encode(dataclasses.asdict(self.fixed_statistics))
         archive.write(path, "EnsembleVotingPolicy", data, {"policy": self.state_dict()})
 
     @classmethod
@@ -204,6 +211,8 @@ class EnsembleVotingPolicy(BasePolicy):
             ensemble = layout.rebuild(data["layout"], entries, cls)
         assert isinstance(ensemble, cls)
         ensemble.load_state_dict(tensors["policy"])
+        if "fixed_statistics" in data:
+            ensemble.fixed_statistics = FixedStatistics(**codec.decode(data["fixed_statistics"]))
         return ensemble.to(get_device(device))
 
 
@@ -224,10 +233,16 @@ def _policies(members: Sequence[BaseAlgorithm | BasePolicy]) -> list[BasePolicy]
                     f"Member {index}'s {name} is {getattr(policy, name)}, but member 0's is "
                     f"{getattr(policies[0], name)}: members must be trained on equal spaces"
                 )
-    normalizers = [member.get_vec_normalize_env() for member in members if isinstance(member, BaseAlgorithm)]
-    if len({id(env.obs_rms) if env and env.norm_obs else None for env in normalizers}) > 1:
+    return policies
+
+
+def _common_statistics(members: Sequence[BaseAlgorithm | BasePolicy]) -> FixedStatistics | None:
+    """A bare policy does not say what it was trained on."""
+    found = [statistics_of(member) for member in members if isinstance(member, BaseAlgorithm | EnsembleVotingPolicy)]
+    described = [each and dataclasses.asdict(each) for each in found]
+    if not all(data_equivalence(each, described[0], exact=True) for each in described):
         raise ValueError(
             "The members were trained with different VecNormalize statistics, so no observation suits them all: "
             "train them with one frozen VecNormalize, or with none"
         )
-    return policies
+    return found[0] if found else None

@@ -96,7 +96,7 @@ class Adversary:
         sound = screen(geometry.norms(rows))
         usable = rows if sound is None else np.where(sound[:, None], rows, 0.0)
         partial, own, fresh = self.threat.knowledge == "partial", usable[bad], round_.ages == 0
-        honest = own if partial or not (fresh & ~bad).any() else usable[fresh & ~bad]
+        honest = own if partial else usable[fresh & ~bad]
         # With partial knowledge, copies of the attackers' own rows take the place of the rows that they cannot see.
         imagined = np.resize(own, rows.shape) if partial else usable.copy()
         known, attackers = own if partial else usable[fresh], round_.agents[bad]
@@ -116,7 +116,7 @@ class Adversary:
         return View(
             own=own,
             known=known,
-            honest=honest,
+            honest=honest if len(honest) else own,
             n=len(rows),
             oracle=oracle,
             parameters=round_.parameters.copy(),

@@ -39,6 +39,8 @@ class Group:
     ) -> None:
         pipeline.check(len(agents))
         self.index, self.agents, self.learner, self.pipeline = index, np.array(agents), learner, pipeline
+        #: Each agent's place in `agents`, and in the records.
+        self.places = {agent: place for place, agent in enumerate(agents)}
         self.scale = n_agents / len(agents)
         self._workload = workload
         #: Rounds trained in all. Random draws are keyed by it, so it never starts again from 0.

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_frl import geometry
-from sb3_frl.kernels.jit import kernel
+from sb3_frl.kernels.jit import helper, kernel
 
 #: A claim is plausible within max(6 x the median absolute deviation, a quarter of |median|) of the median.
 _DEVIATIONS, _SHARE = 6.0, 0.25
@@ -19,15 +18,48 @@ _MOST_LENGTH = 2.0**31
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def _plausible(claims: np.ndarray, everyone: np.ndarray) -> tuple[np.ndarray, float]:
-    """Which claims are plausible beside everyone's, and the median."""
-    median = geometry.middle(everyone)
-    reach = max(_DEVIATIONS * geometry.middle(np.abs(everyone - median)), _SHARE * abs(median))
-    return np.abs(claims - median) <= reach, median
+@helper
+def _median(values: Any, count: int) -> float:
+    """Of the first `count` values, which it reorders. This is Hoare's selection."""
+    low, high, middle = 0, count - 1, count // 2
+    while low < high:
+        pivot, i, j = values[middle], low, high
+        while i <= j:
+            while values[i] < pivot:
+                i += 1
+            while pivot < values[j]:
+                j -= 1
+            if i <= j:
+                values[i], values[j] = values[j], values[i]
+                i, j = i + 1, j - 1
+        low, high = i if j < middle else low, j if middle < i else high
+    below = values[0 if count % 2 == 0 else middle]
+    for i in range(middle):
+        below = max(below, values[i])
+    return below / 2 + values[middle] / 2
+
+
+@helper
+def _fence(values: Any, among: Any, spare: Any) -> tuple[float, float]:
+    """The median of the chosen values, and how far a plausible one lies from it. NaN unless most are known."""
+    count = chosen = 0
+    for i in range(len(values)):
+        chosen += among[i]
+        if among[i] and values[i] == values[i]:
+            spare[count] = values[i]
+            count += 1
+    if 2 * count <= chosen:
+        return np.nan, np.nan
+    median = _median(spare, count)
+    for i in range(count):
+        spare[i] = abs(spare[i] - median)
+    return median, max(_DEVIATIONS * _median(spare, count), _SHARE * abs(median))
 
 
 @kernel
-def _note_episodes(returns: Any, lengths: Any, places: Any, mean_return: Any, mean_length: Any) -> None:
+def _note_episodes(
+    returns: Any, lengths: Any, places: Any, among: Any, mean_return: Any, mean_length: Any, plausible: Any, spare: Any
+) -> tuple[float, float]:
     """Store each agent's means, if it has finite ones. An impossible length becomes 0, which marks padding."""
     for i in range(len(places)):
         count, total, steps = 0, 0.0, 0.0
@@ -36,8 +68,27 @@ def _note_episodes(returns: Any, lengths: Any, places: Any, mean_return: Any, me
                 count, total, steps = count + 1, total + returns[i, j], steps + lengths[i, j]
             else:
                 lengths[i, j] = 0
-        if count > 0 and abs(total) < np.inf:
+        plausible[i] = among[places[i]] and abs(total / count) < np.inf
+        if abs(total / count) < np.inf:
             mean_return[places[i]], mean_length[places[i]] = total / count, steps / count
+    (reward, reward_reach), (length, length_reach) = (
+        _fence(mean_return, among, spare),
+        _fence(mean_length, among, spare),
+    )
+    for i in range(len(places)):
+        plausible[i] &= abs(mean_return[places[i]] - reward) <= reward_reach
+        plausible[i] &= abs(mean_length[places[i]] - length) <= length_reach
+    return reward, length
+
+
+@kernel
+def _count_steps(claims: Any, places: Any, latest: Any, everyone: Any, spare: Any) -> int:
+    for i in range(len(places)):
+        latest[places[i]] = claims[i]
+    (median, reach), total = _fence(latest, everyone, spare), 0
+    for claim in claims:
+        total += int(claim) if abs(claim - median) <= reach else int(median)
+    return total
 
 
 class Records:
@@ -69,11 +120,17 @@ class Records:
         everyone[places] = rows
         return everyone
 
+    def note_absent(self, places: list[int]) -> None:
+        if places:
+            self.missed[places] += 1
+            self.down[places] = True
+
     def note_rows(self, rows: np.ndarray, places: np.ndarray, sound: np.ndarray | None) -> np.ndarray:
         """Take note of the replies. Returns the places of the agents that were screened now, and not last time."""
-        self.replies[places] += 1
+        chosen = slice(None) if len(places) == len(self.age) else places
+        self.replies[chosen] += 1
         self.age += 1
-        self.age[places] = 1
+        self.age[chosen], self.down[chosen] = 1, False
         if sound is None and len(places) == len(self.age):
             self.rows, self.unsound[:] = rows, False
             return places[:0]
@@ -85,25 +142,22 @@ class Records:
         self.unsound[places] = ~sound
         return newly
 
-    def count_steps(self, claims: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """The claims as they count: the median takes the place of one that is not plausible."""
-        self.n_steps[places] = claims
-        plausible, median = _plausible(claims, self.n_steps)
-        return np.where(plausible, claims, round(median))
+    def count_steps(self, claims: np.ndarray, places: np.ndarray) -> int:
+        """The sum of the claims, in which the median takes the place of one that is not plausible."""
+        n = len(self.n_steps)
+        return _count_steps(claims, places, self.n_steps, np.ones(n, bool), np.empty(n))
 
-    def note_episodes(self, returns: np.ndarray, lengths: np.ndarray, places: np.ndarray) -> None:
-        _note_episodes(returns, lengths, places, self.mean_return, self.mean_length)
+    def note_episodes(
+        self, returns: np.ndarray, lengths: np.ndarray, places: np.ndarray, among: np.ndarray
+    ) -> tuple[float, float, np.ndarray]:
+        """The medians of the chosen agents' mean returns and lengths, and which of their replies are plausible.
 
-    def typical(self, among: np.ndarray) -> tuple[float, float, np.ndarray]:
-        """The medians of these agents' mean returns and lengths, and which agents' returns are plausible.
-
-        The medians are NaN, and nobody is plausible, until more than half of them have told of an episode.
+        The medians are NaN, and no reply is plausible, until more than half of them have told of an episode.
         """
-        known = among & ~np.isnan(self.mean_return)
-        if 2 * np.count_nonzero(known) <= np.count_nonzero(among):
-            return np.nan, np.nan, np.zeros(len(among), bool)
-        plausible, median = _plausible(self.mean_return, self.mean_return[known])
-        return median, geometry.middle(self.mean_length[known]), plausible & known
+        plausible, spare = np.empty(len(places), bool), np.empty(len(among))
+        means = self.mean_return, self.mean_length
+        reward, length = _note_episodes(returns, lengths, places, among, *means, plausible, spare)
+        return reward, length, plausible
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return vars(self) | {"rows": self._last_rows()}

@@ -38,7 +38,7 @@ class GroupReport:
     #: (m, episodes): what they reported. An entry of length 0 is padding.
     returns: np.ndarray
     lengths: np.ndarray
-    #: (m,): the replies of honest agents whose mean return is plausible beside the others'.
+    #: (m,): the replies of honest agents whose mean return and length are plausible beside the others'.
     typical: np.ndarray
     #: The steps that count for budgets, the server's included.
     n_steps: int

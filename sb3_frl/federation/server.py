@@ -82,9 +82,10 @@ class Server:
     @property
     def is_done(self) -> bool:
         """A group that is mostly down makes no progress, and is not waited for."""
-        spent = [group.budget.is_spent for group in self.groups]
-        down = [2 * np.count_nonzero(group.records.down) > len(group.agents) for group in self.groups]
-        return any(spent) and all(map(max, spent, down))
+        going = [group for group in self.groups if not group.budget.is_spent]
+        return len(going) < len(self.groups) and all(
+            2 * group.records.down.sum() > len(group.agents) for group in going
+        )
 
     @property
     def progress_remaining(self) -> float:
@@ -96,7 +97,12 @@ class Server:
     def _current(self) -> _OpenRound:
         if self._open is None:
             broadcasts = [group.broadcast(self.seed) for group in self.groups if not group.budget.is_spent]
-            self._open = _OpenRound({sent.group: Inbox(sent, self._workload.max_episodes) for sent in broadcasts})
+            self._open = _OpenRound(
+                {
+                    sent.group: Inbox(sent, self.groups[sent.group].places, self._workload.max_episodes)
+                    for sent in broadcasts
+                }
+            )
         return self._open
 
     def broadcast(self) -> list[Broadcast]:
@@ -163,13 +169,13 @@ class Server:
         players = [_Player(agent, inbox.broadcast, "validation") for inbox in inboxes]
         targets = [self._gather(inbox, agent, player) for inbox, player in zip(inboxes, players, strict=True)]
         notes = self.adversary.rewrite(targets, self.seed)
-        aggregates = [self._aggregate(target) for target in targets]
+        aggregates = [self._aggregate(target, inbox) for target, inbox in zip(targets, inboxes, strict=True)]
 
         # Nothing has changed so far, so a user's rule or attack that raises leaves every group as it was.
         reports = []
         for inbox, player, target, aggregate, note in zip(inboxes, players, targets, aggregates, notes, strict=True):
             step, learner = StepReport(), self.groups[inbox.broadcast.group].learner
-            if inbox.replied.any():
+            if len(inbox.places):
                 update = aggregate.update if aggregate.weights is None or aggregate.weights.any() else None
                 step = self.step(learner, update, inbox.broadcast, agent, target.round.key)
             step.n_steps += player.n_steps
@@ -184,47 +190,48 @@ class Server:
     def _gather(self, inbox: Inbox, agent: ServerAgent, player: _Player) -> Target:
         """One group's rows. If the attackers could be too many among the replies, absent agents get stand-ins."""
         broadcast, group = inbox.broadcast, self.groups[inbox.broadcast.group]
-        agents, rows = np.array(broadcast.agents)[inbox.replied], inbox.rows[inbox.replied]
-        ages = np.zeros(len(agents), np.int64)
-        if len(agents) < len(group.agents) and not (
-            len(agents) and group.pipeline.is_safe_with(len(agents), len(group.agents))
-        ):
-            places = np.searchsorted(group.agents, agents)
+        places, rows, forgeable = inbox.places, inbox.of_replies(inbox.rows), self._attacking(group)
+        agents, ages = group.agents, np.zeros(len(places), np.int64)
+        if len(places) and group.pipeline.is_safe_with(len(places), len(agents)):
+            agents, forgeable = agents[places], forgeable[places]
+        else:
             rows = group.records.with_stand_ins(rows, places, self._workload.participation)
-            agents, ages = group.agents, group.records.age.copy()
+            ages = group.records.age.copy()
             ages[places] = 0
+            forgeable &= ages == 0
         own_update = None
         if group.pipeline.rule.needs_server_update:
             own_update, player.n_steps = agent.update(broadcast)
-        key = rng.key(self.seed, "server", group.index, group.round)
+        round_ = Round(
+            number=group.round,
+            group=group.index,
+            agents=agents,
+            ages=ages,
+            parameters=broadcast.parameters,
+            key=rng.key(self.seed, "server", group.index, group.round),
+            batch_size=broadcast.batch_size,
+            server_update=own_update,
+            play=player,
+            n_agents=len(self._group_of),
+        )
         return Target(
-            Round(
-                group.round,
-                group.index,
-                agents,
-                ages,
-                broadcast.parameters,
-                key,
-                broadcast.batch_size,
-                own_update,
-                player,
-            ),
+            round_,
             rows,
-            self._attacking(agents, group.round) & (ages == 0),
+            forgeable,
             group.pipeline,
             group.rule_states,
             _Player(agent, broadcast, "probe"),
             functools.partial(group.learner.replica, broadcast),
         )
 
-    def _attacking(self, agents: np.ndarray, round_: int) -> np.ndarray:
-        attackers = self.adversary.attackers(round_)
-        return np.array([agent in attackers for agent in agents.tolist()], bool)
+    def _attacking(self, group: Group) -> np.ndarray:
+        """Which of the group's agents attack in its present round."""
+        attackers = self.adversary.attackers(group.round)
+        return np.array([agent in attackers for agent in group.agents.tolist()])
 
     @staticmethod
-    def _aggregate(target: Target) -> Aggregate:
-        assert target.round.ages is not None
-        if target.round.ages.all():  # nobody has replied, so there is nothing new to act on
+    def _aggregate(target: Target, inbox: Inbox) -> Aggregate:
+        if not len(inbox.places):  # nobody has replied, so there is nothing new to act on
             return Aggregate(np.zeros(target.rows.shape[1]), None, None, target.states)
         return target.pipeline(target.rows, target.round, target.states, explain=True)
 
@@ -234,20 +241,17 @@ class Server:
         """Advance the group's records, statistics and budget."""
         group, agents, ages = self.groups[inbox.broadcast.group], target.round.agents, target.round.ages
         assert agents is not None and ages is not None
-        records, invited = group.records, np.searchsorted(group.agents, inbox.broadcast.agents)
-        replied = slice(None) if inbox.replied.all() else inbox.replied
-        places, fresh, sound = invited[replied], ages == 0 if ages.any() else slice(None), aggregate.sound
-        records.down[invited] = absent = ~inbox.replied
-        records.missed[invited] += absent
+        records, places, sound = group.records, inbox.places, aggregate.sound
+        fresh = slice(None) if len(places) == len(agents) else places
+        records.note_absent(inbox.absent)
         for place in records.note_rows(target.rows[fresh], places, None if sound is None else sound[fresh]):
             fault = Fault(int(group.agents[place]), "sent an update that is NaN, infinite or huge")
             self._record(fault, "Its updates are dropped for as long as they are")
-        returns, lengths, claimed = inbox.returns[replied], inbox.lengths[replied], inbox.n_steps[replied]
-        records.note_episodes(returns, lengths, places)
-        attacking = self._attacking(group.agents, group.round)
-        mean_return, mean_length, typical = records.typical(~attacking)
-        n_steps = step.n_steps + int(records.count_steps(claimed, places).sum())
-        group.statistics.update(inbox.moments[replied], places)
+        returns, lengths, claimed = map(inbox.of_replies, (inbox.returns, inbox.lengths, inbox.n_steps))
+        attacking = self._attacking(group)
+        mean_return, mean_length, typical = records.note_episodes(returns, lengths, places, ~attacking)
+        n_steps = step.n_steps + records.count_steps(claimed, places)
+        group.statistics.update(inbox.of_replies(inbox.moments), places)
 
         screened = np.zeros(len(agents), bool) if sound is None else ~sound
         for place in group.trust.note(aggregate.shares, screened, fresh, places):
@@ -275,7 +279,7 @@ class Server:
             claimed_steps=claimed,
             returns=returns,
             lengths=lengths,
-            typical=typical[places] & np.isfinite(returns).all(axis=1),
+            typical=typical,
             n_steps=n_steps,
             mean_return=mean_return,
             mean_length=mean_length,

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 import gymnasium as gym
+from gymnasium.utils import EzPickle
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor
 
@@ -35,7 +36,10 @@ class InstanceSource(EnvSource):
 def _after_reset(make: EnvFactory) -> Attributes:
     env = make()
     env.reset(seed=0)
-    return attributes(env)
+    # Making a copy of such an env has shown its innermost layer to be as constructed. MuJoCo's holds timers.
+    return {
+        name: value for name, value in attributes(env).items() if name[0] or not isinstance(env.unwrapped, EzPickle)
+    }
 
 
 class Watch:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
@@ -97,3 +98,13 @@ class FixedStatistics:
     def wrap(self, env: gym.Env) -> gym.Env:
         self.check(env.observation_space)
         return gym.wrappers.TransformObservation(env, self, None)
+
+
+def statistics_of(model: object) -> FixedStatistics | None:
+    """Those of the ``VecNormalize`` whose output a model or an ensemble takes."""
+    if hasattr(model, "fixed_statistics") or not isinstance(model, BaseAlgorithm):
+        return getattr(model, "fixed_statistics", None)
+    normalizer = observation_normalizer(model.get_vec_normalize_env())
+    if normalizer is None or all(isinstance(part, Identity) for part in _parts(normalizer).values()):
+        return None
+    return FixedStatistics.of(normalizer)

@@ -58,13 +58,15 @@ def probe(env: gym.Env, make_other: Callable[[], gym.Env]) -> Behaviour:
         before = global_state()
         first = list(random_episode(env, 0))
         draws = global_state() != before
+    with seeded(1):
+        list(random_episode(env, 1))
     second = _alone(env)
     try:
         other = make_other()
         disturbed = _beside(env, other, draws)
     except Exception:
         return Behaviour(first == second, True, draws)
-    if first == second:
+    if first == second and (disturbed == first or _alone(env) == first):
         return Behaviour(True, disturbed != first, draws)
     # Nothing but a fixed length can be compared. More episodes keep chance from passing for that.
     exclusive = len(first) == len(second) != len(disturbed) and all(

@@ -56,15 +56,22 @@ class _Stacked(gym.Wrapper):
         return _map(lambda x: x[0].copy(), stacked), *rest
 
 
+def _time_limit(venv: VecEnv, index: int) -> int | None:
+    """Asking a subprocess for an attribute that it lacks, or cannot pickle, such as some specs, would end it."""
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        if venv.has_attr("_max_episode_steps"):
+            return venv.get_attr("_max_episode_steps", index)[0]
+    return None
+
+
 class _InSubprocess(gym.Env):
     """One env of a ``SubprocVecEnv``."""
 
     def __init__(self, venv: VecEnv, index: int) -> None:
         self._venv, self._index = venv, index
         self.observation_space, self.action_space = venv.observation_space, venv.action_space
-        spec = venv.get_attr("spec", index)[0]
-        if spec is not None and spec.max_episode_steps:
-            self._max_episode_steps = spec.max_episode_steps
+        if limit := _time_limit(venv, index):
+            self._max_episode_steps = limit
 
     def reset(self, **kwargs: Any) -> Any:
         return self._venv.env_method("reset", indices=self._index, **kwargs)[0]
@@ -82,10 +89,7 @@ class VecEnvSource(EnvSource):
     def __init__(self, venv: VecEnv, column: int | None) -> None:
         self._venv, self.column = venv, column
         self.why_no_copies = f"it is a {type(venv).__name__}"
-        limits = [None]
-        with contextlib.suppress(AttributeError, NotImplementedError):
-            limits = [spec and spec.max_episode_steps for spec in venv.get_attr("spec")]
-        self.info = EnvInfo(venv.observation_space, venv.action_space, max(limits) if all(limits) else None)  # type: ignore[type-var]
+        self.info = EnvInfo(venv.observation_space, venv.action_space, _time_limit(venv, column or 0))
 
     @property
     def env(self) -> VecEnv:

@@ -5,7 +5,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from helpers import CASES, OFF_POLICY, federated, weights
+from helpers import CASES, OFF_POLICY, federated, site_learners, weights
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -19,16 +19,14 @@ from sb3_frl.policies.isolation import seeded
 from sb3_frl.wrappers import Physics
 
 
-def site_learners(model):
-    return [site.learner for site in model.environment.sites.program.sites.values()]
-
-
 @pytest.mark.parametrize("algorithm", CASES)
 def test_a_round_of_fedavg_is_the_mean_of_the_sites_parameters(algorithm):
     model = federated(algorithm, aggregator="fedavg").learn()
     states = [learner.policy.state_dict() for learner in site_learners(model)]
     ours = model.policy.state_dict()
     for name, value in ours.items():
+        if name.endswith(("scaling", "n_rounds")):  # the server sets them
+            continue
         expected = (
             ours[name.replace("_target", "")] if "_target" in name else th.stack([s[name] for s in states]).mean(0)
         )
@@ -48,7 +46,7 @@ def test_workers_change_no_bit_and_a_saved_model_goes_on(algorithm):
 
 
 def test_one_site_with_fedavg_is_plain_ppo_given_the_same_random_draws():
-    model = federated(n_agents=1, aggregator="fedavg", n_rounds=4)
+    model = federated(n_agents=1, aggregator="fedavg", n_rounds=4, normalize_observations=False)
     first = copy.deepcopy(model.policy.state_dict())
     for round_ in range(4):
         with seeded(seed := rng.seed(0, "site", 0, round_)):

@@ -13,8 +13,9 @@ import pytest
 import torch as th
 from helpers import FIXTURES, small, weights
 from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_frl import EnsembleVotingPolicy, Federated, FedPG
+from sb3_frl import EnsembleVotingPolicy, Federated, FedPG, evaluate
 
 STATEFUL = {
     "n_groups": 2,
@@ -161,3 +162,18 @@ def test_files_of_format_1_open_whole():
     assert (model.num_rounds, model.num_timesteps, model.byzantine) == (2, *expected["progress"])
     # Optimiser, momentum and rule state all shape the next round. The tolerance allows for other processors.
     np.testing.assert_allclose(weights(model.learn(1)), expected["next_round"], atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "cls"), [("fedpg", FedPG), ("federated", Federated)])
+def test_models_of_format_1_keep_their_vec_normalize_statistics(name, cls):
+    expected = json.loads((FIXTURES / "format1_vec_normalize.json").read_text())
+    model = cls.load(FIXTURES / f"format1_{name}_vec_normalize.zip", n_workers=1)
+    actions = model.predict(np.array(expected["observations"], np.float32), deterministic=True)[0]
+    np.testing.assert_allclose(actions, expected[name]["actions"], atol=1e-5)
+    for env in (None, DummyVecEnv([lambda: gym.make("Pendulum-v1")])):
+        assert evaluate(model, env, 1) == pytest.approx(expected[name]["test_reward"], rel=1e-4)
+    assert evaluate(model, "Pendulum-v1", 1) != evaluate(model.policy, "Pendulum-v1", 1)
+    before = weights(model)
+    model.learn().save("again")
+    assert not np.array_equal(weights(model), before)
+    assert evaluate(cls.load("again"), "Pendulum-v1", 1) == evaluate(model, "Pendulum-v1", 1)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import Guess, small, weights
+from helpers import Guess, small, weights, with_scaling
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -26,13 +26,14 @@ IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
 def played(model, attacks=None):
     """The engine, the broadcast, the weighted episodes of all agents, and each step's observation and action."""
-    program, (broadcast,) = model.environment.sites.program, model.broadcast()
+    program, (broadcast,) = model.environment.sites.program, with_scaling(model).broadcast()
     agents = broadcast.agents[: program.agents_per_block(broadcast.batch_size)]
     episodes = program.weighted_episodes(
         Job(broadcast, agents, {agent: ATTACKS.built_in[name].poison for agent, name in (attacks or {}).items()})
     )
     if model.engine_name == "compiled":
-        return program.engine, broadcast, episodes, *program.engine.steps(episodes)
+        inputs, actions = program.engine.steps(episodes)
+        return program.engine, broadcast, episodes, inputs / 2 - 0.01 if model.normalizes else inputs, actions
     order = np.lexsort((episodes.tape.episodes, episodes.tape.times))
     return program.engine, broadcast, episodes, select(episodes.tape.observations, order), episodes.tape.actions[order]
 
