@@ -68,7 +68,7 @@ def check_against_autograd(model):
 )
 def test_gradients_match_autograd(engine, env, net_arch, activation, output_tanh, batch_size, estimator):
     network = {"net_arch": net_arch, "activation_fn": activation, "output_tanh": output_tanh, "uniform_init": True}
-    network["log_std_init"] = -1.0
+    network["log_std_init"] = 0.5  # so that episodes differ in length
     model = small(env, n_agents=3, engine=engine, policy_kwargs=network, batch_size=batch_size, estimator=estimator)
     check_against_autograd(model)
 
