@@ -10,6 +10,7 @@ from typing import Annotated, TypeVar
 
 import torch as th
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, SkipValidation
+from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.utils import get_device
 
 from sb3_frl import limits, registry
@@ -205,6 +206,13 @@ def check_policy_kwargs(policy_class: type, policy_kwargs: Mapping[str, object] 
         others = parameters(th.optim.RMSprop) if "optimizer_class" not in given else {}
         registry.check_keys("optimizer_kwargs key", its_kwargs, {*parameters(optimizer), *others})
         checked("optimizer_kwargs value", its_kwargs, optimizer)
+    extractor = given.get("features_extractor_class")
+    extractors = [extractor] if isinstance(extractor, type) else [NatureCNN, CombinedExtractor]
+    if all(cls.__module__.startswith("stable_baselines3.") for cls in extractors) and (
+        extractor or policy_class.__module__.startswith(("stable_baselines3.", "sb3_frl."))
+    ):
+        own = {name for cls in extractors for name in parameters(cls)} - taken
+        registry.check_keys("features_extractor_kwargs key", given.get("features_extractor_kwargs") or {}, own)
     net_arch = (policy_kwargs or {}).get("net_arch")
     net_arch = [] if net_arch is None else net_arch
     for widths in net_arch.values() if isinstance(net_arch, dict) else [net_arch]:

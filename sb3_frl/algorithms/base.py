@@ -17,6 +17,7 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
@@ -45,6 +46,7 @@ from sb3_frl.federation.report import RoundReport
 from sb3_frl.kernels import threads
 from sb3_frl.methods.base import Job, Method
 from sb3_frl.policies.isolation import one_thread
+from sb3_frl.policies.normalization import for_raw_observations
 from sb3_frl.policies.spaces import check_actions, check_observations
 from sb3_frl.settings import Mark, Settings, make_settings, marked
 from sb3_frl.sites.momentum import Momentum
@@ -568,7 +570,13 @@ class FederatedAlgorithm(BaseAlgorithm):
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
-        super().set_parameters(load_path_or_dict, exact_match, device)
+        given = load_path_or_dict
+        parameters: dict[str, Any] = dict(
+            given if isinstance(given, dict) else load_from_zip_file(given, False, device=device)[1]
+        )
+        if "policy" in parameters:
+            parameters["policy"] = for_raw_observations(self.policy, parameters["policy"])
+        super().set_parameters(parameters, exact_match, device)
         self.server.discard_round()
 
     def save(

@@ -110,6 +110,7 @@ def _load_networks(model: "FederatedAlgorithm", tensors: dict[str, Any], same_op
         elif same_optimizer and name in tensors:
             own["state"] = tensors[name]["state"]
     try:
+        model.policy.load_state_dict(parameters["policy"])
         model.set_parameters(parameters)
     except (RuntimeError, ValueError):
         raise ValueError(

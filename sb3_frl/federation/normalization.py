@@ -58,6 +58,8 @@ class ObservationStatistics:
         if not len(self.scaling):
             return
         scaling, n_rounds = self._learner.scaling()
+        if n_rounds == np.inf:
+            return
         if scaling.tobytes() != self.scaling.tobytes():  # the policy is the truth, and someone has set it
             self.counts[:], self.means[:] = n_rounds, scaling[0]
             self.variances[:] = np.maximum(scaling[1], _ABSOLUTE_FLOOR, dtype=np.float64) ** -2

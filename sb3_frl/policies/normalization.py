@@ -53,12 +53,16 @@ def scaled(samples: np.ndarray, scaling: np.ndarray) -> np.ndarray:
     return result
 
 
+def _identity(size: int) -> th.Tensor:
+    return th.tensor([[0.0], [1.0], [th.inf]]).repeat(1, size)
+
+
 class NormalizingExtractor(BaseFeaturesExtractor):
     """Gives another extractor clip((observation - shift) x gain, -clip, clip). At first that changes nothing."""
 
     #: (3, k): the shift, the gain and the clip.
     scaling: th.Tensor
-    #: The rounds that the scaling is based on.
+    #: The rounds that the scaling is based on. Infinite if it is to stay as it is.
     n_rounds: th.Tensor
 
     def __init__(
@@ -71,7 +75,7 @@ class NormalizingExtractor(BaseFeaturesExtractor):
         super().__init__(observation_space, extractor.features_dim)
         self.extractor, self._parts = extractor, vector_parts(observation_space)
         size = max(part.stop for part in self._parts.values())
-        self.register_buffer("scaling", th.tensor([[0.0], [1.0], [th.inf]]).repeat(1, size))
+        self.register_buffer("scaling", _identity(size))
         self.register_buffer("n_rounds", th.zeros(1))
 
     def _scaled(self, values: th.Tensor, part: slice) -> th.Tensor:
@@ -140,3 +144,13 @@ class PolicyScaling:
 
     def holds(self, tensor: th.Tensor) -> bool:
         return any(tensor is own for extractor in self.extractors for own in extractor.buffers(recurse=False))
+
+
+def for_raw_observations(policy: BasePolicy, state: Mapping[str, th.Tensor]) -> Mapping[str, th.Tensor]:
+    """If the state lacks just the scaling, its weights are for raw observations: add a fixed one that gives those."""
+    own, scaling = policy.state_dict(keep_vars=True), PolicyScaling(policy)
+    names = {name for name, tensor in own.items() if scaling.holds(tensor)}
+    if not names or own.keys() - state.keys() != names:
+        return state
+    identity, forever = _identity(scaling.read()[0].shape[1]), th.tensor([th.inf])
+    return {**state, **{name: identity if name.endswith("scaling") else forever for name in names}}

@@ -341,6 +341,7 @@ def test_late_missing_duplicate_and_malformed_replies_are_counted():
         ({"attack": "trim", "attack_kwargs": {"start_rounds": 3}}, "did you mean 'start_round'"),
         ({"attack_kwargs": {"normalized": {"zeta": 1}}}, "did you mean 'zeta_hat'"),
         ({"policy_kwargs": {"net_arc": [4]}}, "did you mean 'net_arch'"),
+        ({"policy_kwargs": {"features_extractor_kwargs": {"feature_dim": 4}}}, "did you mean 'features_dim'"),
         ({"policy_kwargs": {"net_arch": [0]}}, "positive whole widths"),
         ({"attack": "zero", "n_byzantine": 7}, "more than the 6 agents"),
         ({"n_groups": 7}, "more than the 6 agents"),

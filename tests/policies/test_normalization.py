@@ -161,3 +161,13 @@ def test_an_ensemble_keeps_the_statistics_that_its_members_share_and_refuses_oth
         EnsembleVotingPolicy([first, small(in_raw_units)])
     members = [small(VecNormalize(make_vec_env(in_raw_units))) for _ in range(2)]
     assert EnsembleVotingPolicy(members).fixed_statistics is None
+
+
+def test_weights_for_raw_observations_go_on_getting_those():
+    donor = small(normalize_observations=False, momentum=0.0).learn()
+    donor.save("donor")
+    model = small(momentum=0.0).learn()
+    model.set_parameters("donor.zip")
+    np.testing.assert_allclose(weights(model.learn()), weights(donor.learn()), atol=1e-6)
+    with pytest.raises(ValueError, match="cannot change on loading"):
+        FedPG.load("donor", normalize_observations=True)
