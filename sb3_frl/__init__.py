@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sb3_frl.aggregators import aggregate as aggregate
     from sb3_frl.aggregators import register_aggregator as register_aggregator
     from sb3_frl.algorithms.evaluation import EnsembleEvalCallback as EnsembleEvalCallback
+    from sb3_frl.algorithms.evaluation import attack_success as attack_success
     from sb3_frl.algorithms.evaluation import evaluate as evaluate
     from sb3_frl.algorithms.evaluation import evaluate_ensemble as evaluate_ensemble
     from sb3_frl.algorithms.federated import Federated as Federated
@@ -38,6 +39,7 @@ _HOMES = {
     "FedPG": "algorithms.fedpg",
     "Federated": "algorithms.federated",
     "CompiledEnv": "envs.compiled_env",
+    "attack_success": "algorithms.evaluation",
     "evaluate": "algorithms.evaluation",
     "EnsembleVotingPolicy": "ensemble.policy",
     "EnsembleEvalCallback": "algorithms.evaluation",

@@ -120,7 +120,7 @@ def _opened(env: TestEnv, most_copies: int, independent: bool, seed: int) -> Ite
             yield _GymEnvs(envs, seed)
 
 
-def _quickest(player: PolicyPredictor) -> PolicyPredictor:
+def quickest(player: PolicyPredictor) -> PolicyPredictor:
     """A policy with SB3's own ``predict`` as an ensemble of one: an MLP runs in the kernels, and NaN does not raise."""
     policy = player
     if isinstance(player, BaseAlgorithm) and type(player).predict in (BaseAlgorithm.predict, DQN.predict):
@@ -156,7 +156,7 @@ def play(
     """
     if n_episodes < 1:
         raise ValueError(f"n_episodes={n_episodes} must be at least 1")
-    player = _quickest(player)
+    player = quickest(player)
     takes_any_batch = isinstance(player, EnsembleVotingPolicy | CertifyingPlayer)
     most_copies = min(n_episodes, _AT_ONCE) if takes_any_batch else 1
     statistics = None if observation_normalizer(env) else statistics

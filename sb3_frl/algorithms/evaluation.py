@@ -1,10 +1,12 @@
 """Testing a model: its reward and, for an ensemble, its members' rewards and how much of its play is certified."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
 from collections.abc import Mapping
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -16,9 +18,11 @@ from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_frl.algorithms.recipes import EnvRecipe
+from sb3_frl.attacks.backdoor import Backdoor
 from sb3_frl.ensemble.certified import CertifyingPlayer
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
-from sb3_frl.evaluation import TestEnv, play, site_return
+from sb3_frl.evaluation import TestEnv, play, quickest, site_return
+from sb3_frl.registry import build
 from sb3_frl.sources.base import EnvSource
 from sb3_frl.sources.factory import FactorySource, from_factory
 from sb3_frl.sources.normalizers import observation_normalizer, statistics_of, switch_off
@@ -89,6 +93,40 @@ def evaluate(model: PolicyPredictor, env: str | TestEnv | None = None, n_episode
         without poisoning or reward noise, and with the model's `horizon`.
     """
     return _mean_return(model, model, env, n_episodes, seed)
+
+
+class _Watcher:
+    """Acts as the policy does, and keeps the states that it sees."""
+
+    def __init__(self, policy: BasePolicy) -> None:
+        self.player, self.states = quickest(policy), list[np.ndarray]()
+
+    def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]:
+        self.states.append(np.array(observation))
+        return self.player.predict(observation, *args, **kwargs)
+
+
+def attack_success(
+    model: BaseAlgorithm | BasePolicy,
+    env: str | TestEnv | None = None,
+    n_episodes: int = 10,
+    seed: int = 0,
+    **backdoor: object,
+) -> float:
+    """Of the states of `evaluate`'s episodes, the share in which the model takes the target once the trigger is put in.
+
+    :param backdoor: `trigger`, `target` and `tolerance`. By default those of the model's own ``backdoor`` attack.
+        Give them for a model that was not attacked: it takes the target in some states anyway.
+    """
+    own = model.server.adversary.attack if hasattr(model, "server") else None
+    if not (backdoor or isinstance(own, Backdoor)):
+        raise ValueError("This model was not trained under the backdoor attack: pass trigger= and target=")
+    attack = build(Backdoor, (dataclasses.asdict(own) if isinstance(own, Backdoor) else {}) | backdoor)
+    policy = model.policy if isinstance(model, BaseAlgorithm) else model
+    watcher = _Watcher(policy)
+    _mean_return(model, watcher, env, n_episodes, seed)
+    states = attack.triggered(np.concatenate(watcher.states), policy.observation_space)
+    return float(attack.hits(watcher.player.predict(states, deterministic=True)[0], policy.action_space).mean())
 
 
 def _ensemble(model: PolicyPredictor) -> EnsembleVotingPolicy | None:

@@ -1,6 +1,7 @@
 """Attacks: what simulated Byzantine agents send."""
 
 from sb3_frl.attacks.adaptive import Adaptive
+from sb3_frl.attacks.backdoor import Backdoor
 from sb3_frl.attacks.base import Attack, FunctionAttack, View
 from sb3_frl.attacks.blind import Nan, RandomNoise, SignFlip, Variance, Zero
 from sb3_frl.attacks.data import ConstantAction, RandomAction, RewardFlip, RewardShuffle
@@ -35,6 +36,7 @@ ATTACKS: Registry[Attack] = Registry(
         "normalized": Normalized,
         "drift": Drift,
         "adaptive": Adaptive,
+        "backdoor": Backdoor,
     },
     bases=(Attack,),
     adapt=FunctionAttack,

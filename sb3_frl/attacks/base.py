@@ -21,6 +21,9 @@ class Replica(Protocol):
     @property
     def policy(self) -> "BasePolicy": ...
 
+    @property
+    def scaling(self) -> np.ndarray: ...
+
     def gradient(self, loss: "Tensor") -> np.ndarray:
         """(d,): the gradient of a loss that was computed with `policy`, laid out like an update."""
 
@@ -70,6 +73,11 @@ class View:
     def policy(self) -> "BasePolicy":
         """A private torch policy with the broadcast parameters."""
         return self._replica.policy
+
+    @property
+    def scaling(self) -> np.ndarray:
+        """(3, k): the shift, gain and clip with which `policy` normalises observations. Empty if it does not."""
+        return self._replica.scaling
 
     def gradient(self, loss: "Tensor") -> np.ndarray:
         """(d,): the gradient of a loss that was computed with `policy`. Send its negative to lower the loss."""

@@ -27,6 +27,10 @@ class TorchReplica(NamedTuple):
     policy: BasePolicy
     flat: Flat
 
+    @property
+    def scaling(self) -> np.ndarray:
+        return PolicyScaling(self.policy).read()[0]
+
     def gradient(self, loss: th.Tensor) -> np.ndarray:
         return self.flat.gradient(loss).astype(np.float64)
 

@@ -49,6 +49,8 @@ def encode(value: Any) -> Any:
         return {_TAG: "tuple", "items": encode(list(value))}
     if isinstance(value, dict) and all(isinstance(key, str) and key != _TAG for key in value):
         return {key: encode(item) for key, item in value.items()}
+    if isinstance(value, dict) and all(isinstance(key, int | np.integer | str) for key in value):
+        return {_TAG: "dict", "items": encode([list(pair) for pair in value.items()])}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         flat = value.ravel()
         items = flat[:1] if len(flat) and (flat == flat[0]).all() else flat
@@ -83,6 +85,8 @@ class _Decoder:
             return fields
         if kind == "tuple":
             return tuple(fields["items"])
+        if kind == "dict":
+            return dict(fields["items"])
         if kind == "array":
             return self._array(**fields)
         if kind == "class":

@@ -13,7 +13,7 @@ from sb3_frl.attacks import ATTACKS, search
 from sb3_frl.federation.adversary import Adversary, Target, make_attack
 from sb3_frl.federation.placement import deal, place
 
-FORGING = [name for name, cls in ATTACKS.built_in.items() if cls.poison is None]
+FORGING = [name for name, cls in ATTACKS.built_in.items() if cls.poison is None and name != "backdoor"]
 
 
 def honest(n=10, d=30, seed=0):
