@@ -1,4 +1,4 @@
-"""Gymnasium wrappers that make a site poisoned, noisy or physically different. They also work on their own.
+"""Gymnasium wrappers that make a site poisoned, noisy, faulty or physically different. They also work on their own.
 
 Each records its arguments, so ``gym.make(env.spec)`` rebuilds it, and follows the seed given to ``reset``.
 """
@@ -6,6 +6,7 @@ Each records its arguments, so ``gym.make(env.spec)`` rebuilds it, and follows t
 import copy
 import inspect
 import math
+from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -16,7 +17,21 @@ from gymnasium.utils import RecordConstructorArgs
 
 from sb3_frl import registry, rng
 
-__all__ = ["ConstantAction", "FlipReward", "Physics", "RandomAction", "RewardNoise", "ShuffleReward"]
+__all__ = [
+    "ConstantAction",
+    "FlipReward",
+    "OffsetSensor",
+    "Physics",
+    "RandomAction",
+    "RewardNoise",
+    "ScaledSensor",
+    "ShuffleReward",
+    "StuckSensor",
+]
+
+#: One feature of the flattened observation or several; and a number for all of them, or one for each.
+Indices = int | Sequence[int]
+Readings = float | Sequence[float]
 
 
 def zero_action(space: gym.Space) -> Any:
@@ -140,6 +155,58 @@ class ShuffleReward(RewardChange):
             return np.take_along_axis(rewards, times, axis=0)
         self._seen.append(rewards)
         return self._seen[generator.integers(len(self._seen))]
+
+
+class SensorFault(gym.ObservationWrapper):
+    """Some features of a Box of floats read observation x scale + offset.
+
+    The observation space stays as it is, since all sites must have the same. A faulty reading may lie outside it.
+    """
+
+    def __init__(self, env: gym.Env, index: Indices, *, scale: Readings = 1.0, offset: Readings = 0.0) -> None:
+        super().__init__(env)
+        space, name = env.observation_space, type(self).__name__
+        if not (isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)):
+            raise ValueError(f"{name} needs observations that are a Box of floats, not {space}")
+        features, size = np.ravel(index), space.low.size
+        if features.dtype.kind not in "iu" or not ((features >= 0) & (features < size)).all():
+            raise ValueError(f"{name}'s index={index!r} must be a number from 0 to {size - 1}, or a list of such")
+        self.scales, self.offsets = np.ones(space.shape, space.dtype), np.zeros(space.shape, space.dtype)
+        for array, given in ((self.scales, scale), (self.offsets, offset)):
+            try:
+                array.reshape(-1)[features] = given
+                finite = bool(np.isfinite(array).all())
+            except (ValueError, TypeError):
+                finite = False
+            if not finite:
+                raise ValueError(f"{name} takes one finite number, or one for each index, not {given!r}")
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return observation * self.scales + self.offsets
+
+
+class StuckSensor(SensorFault, RecordConstructorArgs):
+    """The features at `index` always read `value`."""
+
+    def __init__(self, env: gym.Env, index: Indices, value: Readings = 0.0) -> None:
+        RecordConstructorArgs.__init__(self, index=index, value=value)
+        super().__init__(env, index, scale=0.0, offset=value)
+
+
+class OffsetSensor(SensorFault, RecordConstructorArgs):
+    """The features at `index` read too high by `offset`."""
+
+    def __init__(self, env: gym.Env, index: Indices, offset: Readings) -> None:
+        RecordConstructorArgs.__init__(self, index=index, offset=offset)
+        super().__init__(env, index, offset=offset)
+
+
+class ScaledSensor(SensorFault, RecordConstructorArgs):
+    """The features at `index` read `scale` times their value: in another unit, or with -1 wired the wrong way round."""
+
+    def __init__(self, env: gym.Env, index: Indices, scale: Readings) -> None:
+        RecordConstructorArgs.__init__(self, index=index, scale=scale)
+        super().__init__(env, index, scale=scale)
 
 
 class Physics(gym.Wrapper, RecordConstructorArgs):

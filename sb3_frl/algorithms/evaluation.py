@@ -118,7 +118,8 @@ def attack_success(
     :param backdoor: `trigger`, `target` and `tolerance`. By default those of the model's own ``backdoor`` attack.
         Give them for a model that was not attacked: it takes the target in some states anyway.
     """
-    own = model.server.adversary.attack if hasattr(model, "server") else None
+    server = getattr(model, "server", None)
+    own = server and server.adversary.attack
     if not (backdoor or isinstance(own, Backdoor)):
         raise ValueError("This model was not trained under the backdoor attack: pass trigger= and target=")
     attack = build(Backdoor, (dataclasses.asdict(own) if isinstance(own, Backdoor) else {}) | backdoor)

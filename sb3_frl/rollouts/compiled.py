@@ -46,6 +46,18 @@ def _join_tables(tasks: Mapping[int, Task]) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(bytearray().join(places)), starts
 
 
+def _sound_sensors(n_agents: int, n_inputs: int) -> np.ndarray:
+    """(agents, 2, F): the scale and the offset with which each agent sees each feature."""
+    return np.tile(np.array([[1], [0]], np.float32), (n_agents, 1, n_inputs))
+
+
+def _distort(sensors: np.ndarray, change: Affine, task: Task) -> None:
+    """Apply a change to what one agent's sensors read."""
+    shaped = sensors.reshape(2, *task.observation_shape or [1])
+    shaped *= change.scale
+    shaped[1] += change.offset
+
+
 class CompiledEngine:
     """`tasks` has one entry for each agent, all with the same dynamics and spaces. Thread-safe."""
 
@@ -69,6 +81,12 @@ class CompiledEngine:
             self._setup[agent, kernels.LIMIT] = min(task.time_limit or math.inf, horizon or math.inf)
             self._setup[agent, kernels.OVERRIDES :] = honest + self._rule(task.override)
             self._constants[agent] = task.description.constants
+        self._sensors: np.ndarray | None = None
+        if any(task.sensors for task in tasks.values()):
+            self._sensors = _sound_sensors(max(tasks) + 1, self._dynamics.n_observations)
+            for agent, task in tasks.items():
+                for fault in task.sensors:
+                    _distort(self._sensors[agent], fault, task)
         self._room = int(np.nan_to_num(self._setup[:, kernels.LIMIT], posinf=limits.ENDLESS_EPISODE).max())
         self._changes_rewards = any(task.reward_changes for task in tasks.values())
 
@@ -102,20 +120,18 @@ class CompiledEngine:
 
     def _block(self, agents: Sequence[int], poisons: Mapping[int, Poison], scaling: Scaling | None) -> kernels.Block:
         ids, n_inputs = np.array(agents, np.int64), self._dynamics.n_observations
-        setup, plain = self._setup[ids], self._setup.shape[1]
+        setup, sensors = self._setup[ids], None if self._sensors is None else self._sensors[ids]
         for index, poison in [(index, poisons[agent]) for index, agent in enumerate(agents) if agent in poisons]:
             assert poison.is_compilable
             if isinstance(poison.actions, str):
                 rule = self._poison_rules[poison.actions]
                 setup[index, kernels.OVERRIDES : kernels.OVERRIDES + len(rule)] = rule
             if isinstance(poison.observations, Affine):
-                if setup.shape[1] == plain:
-                    setup = np.hstack(
-                        [setup, np.tile(np.repeat(np.array([1, 0], np.float32), n_inputs), (len(ids), 1))]
-                    )
-                scale, offset = setup[index, plain:].reshape(2, *self._tasks[agents[index]].observation_shape or [1])
-                scale[...], offset[...] = poison.observations.scale, poison.observations.offset
-        if self._mlp.one_hot and (scaling is not None or setup.shape[1] > plain):
+                sensors = _sound_sensors(len(ids), n_inputs) if sensors is None else sensors
+                _distort(sensors[index], poison.observations, self._tasks[agents[index]])
+        if sensors is not None:
+            setup = np.hstack([setup, sensors.reshape(len(ids), 2 * n_inputs)])
+        if self._mlp.one_hot and (scaling is not None or sensors is not None):
             raise ValueError("The compiled engine cannot scale or shift Discrete observations")
         rows = np.empty((3, 0 if scaling is None else n_inputs), np.float32)
         if scaling is not None:

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_frl import wrappers
+from sb3_frl.attacks.poison import Affine
 from sb3_frl.envs import builtin
 from sb3_frl.envs.compiled_env import CompiledEnv
 from sb3_frl.envs.description import Description
@@ -19,6 +20,7 @@ from sb3_frl.sources.inspection import BOOKKEEPING, differences, is_plain_monito
 from sb3_frl.sources.monitors import Tally
 
 _REWARD_CHANGES = (wrappers.FlipReward, wrappers.RewardNoise, wrappers.ShuffleReward)
+_SENSOR_FAULTS = (wrappers.OffsetSensor, wrappers.ScaledSensor, wrappers.StuckSensor)
 _SPACES = ("observation_space", "action_space")
 
 
@@ -42,11 +44,13 @@ class Task:
     #: Wrappers to apply to the rewards, innermost first, and how many of them lie inside the ``Monitor``.
     reward_changes: tuple[wrappers.RewardChange, ...]
     reported_depth: int
+    #: Faulty sensors, innermost first.
+    sensors: tuple[Affine, ...]
 
     def plays_like(self, other: "Task") -> bool:
         def wrapping(task: Task) -> tuple[object, ...]:
             changes = [(type(change), getattr(change, "variance", None)) for change in task.reward_changes]
-            return task.time_limit, task.override, changes
+            return task.time_limit, task.override, changes, task.sensors
 
         return self.description.plays_like(other.description) and wrapping(self) == wrapping(other)
 
@@ -66,10 +70,10 @@ def _describe(base: gym.Env) -> Description:
 def as_task(env: gym.Env) -> Task:
     """:raises NotCompilableError: If the compiled engine cannot run the env as it is."""
     description = _describe(env.unwrapped)
-    override, changes, depth = None, [], None
+    override, changes, depth, sensors = None, [], None, []
     layer: Any
     for layer in reversed(layers(env)[:-1]):
-        if any(callable(value) for name, value in vars(layer).items() if name in ("step", "reset")):
+        if any(callable(value) for name, value in vars(layer).items() if name in ("step", "reset", "observation")):
             raise NotCompilableError(f"a method of the wrapper {type(layer).__name__} was replaced")
         if type(layer) in _REWARD_CHANGES:
             changes.append(copy.copy(layer))
@@ -78,6 +82,8 @@ def as_task(env: gym.Env) -> Task:
             override = Override(layer.probability)
         elif type(layer) is wrappers.ConstantAction and override is None:
             override = Override(layer.probability, tuple(np.ravel(layer.constant).tolist()))
+        elif type(layer) in _SENSOR_FAULTS:
+            sensors.append(Affine(layer.scales.tolist(), layer.offsets.tolist()))
         elif is_plain_monitor(layer) or type(layer) is Tally:
             depth = len(changes)
         elif not (is_time_limit(layer) or type(layer) in (*BOOKKEEPING, wrappers.Physics)):
@@ -88,7 +94,7 @@ def as_task(env: gym.Env) -> Task:
         raise NotCompilableError("the env renders to the screen")
     reported = len(changes) if depth is None else depth
     spaces = env.observation_space.shape or (), env.action_space
-    return Task(description, *spaces, time_limit(env), override or Override(), tuple(changes), reported)
+    return Task(description, *spaces, time_limit(env), override or Override(), tuple(changes), reported, tuple(sensors))
 
 
 def _task_of(source: EnvSource) -> Task:
