@@ -1,5 +1,6 @@
 """From settings and a method to a server."""
 
+import copy
 import functools
 
 from sb3_frl import limits, rng
@@ -18,6 +19,9 @@ def make_server(method: Method, seed: int) -> tuple[Server, list[PolicyLearner]]
     settings = method.settings
     members = deal(settings.agent_count, settings.n_groups)
     attack, threat = make_attack(settings.attack, settings.attack_kwargs)
+    if attack is not None and attack.poison is not None:
+        spaces = copy.deepcopy([method.observation_space, method.action_space])
+        attack.poison.check(*(space.sample() for space in spaces))
     groups, learners = [], []
     for index, agents in enumerate(members):
         pipeline = make_pipeline(settings.aggregator, settings.aggregator_kwargs)

@@ -43,6 +43,7 @@ from sb3_frl.federation.budget import Budget
 from sb3_frl.federation.health import AgentHealth, health_of, health_tags
 from sb3_frl.federation.messages import Broadcast, Fault, Reply
 from sb3_frl.federation.report import RoundReport
+from sb3_frl.frozen import frozen
 from sb3_frl.kernels import threads
 from sb3_frl.methods.base import Job, Method
 from sb3_frl.policies.isolation import one_thread
@@ -86,7 +87,12 @@ class FederatedAlgorithm(BaseAlgorithm):
         if arguments["n_agents"] is None:
             arguments["n_agents"] = n_sites
         if normalizers.observation_normalizer(env):
-            arguments["normalize_observations"] = statistics is None
+            wanted = interpret("normalize_observations", arguments["normalize_observations"])
+            if wanted is False and statistics is None:
+                raise ValueError(
+                    "A VecNormalize hands its job to the policy, but normalize_observations is False: leave one out"
+                )
+            arguments["normalize_observations"] = statistics is None if wanted is None else wanted
         settings = make_settings(self.settings_class, arguments)
         sources = [] if isinstance(env, SpacesOnly) else sources_for(env, settings, None)
         first = env if isinstance(env, SpacesOnly) else sources[0].info
@@ -100,7 +106,7 @@ class FederatedAlgorithm(BaseAlgorithm):
             method.policy_class,
             None,
             settings.learning_rate,  # type: ignore[arg-type]
-            settings.policy_kwargs,
+            frozen(settings.policy_kwargs or {}),
             settings.stats_window_size,
             settings.tensorboard_log,  # type: ignore[arg-type]
             settings.verbose,
@@ -111,7 +117,6 @@ class FederatedAlgorithm(BaseAlgorithm):
         self.policy = EnsembleVotingPolicy(self.policies, settings.vote) if settings.n_groups > 1 else self.policies[0]
         self.server, self.agent_momentum, self.run_log = server, Momentum(method.momentum), RunLog(type(self).__name__)
         self.policy_argument, self._structure = policy, self._policy_structure()
-        #: The statistics of the ``VecNormalize`` whose output the policy takes, if it takes no raw observations.
         self.fixed_statistics = statistics
         #: How to build the env again, if it came from an id or a config.
         self.env_recipe: EnvRecipe | None = None
@@ -181,7 +186,7 @@ class FederatedAlgorithm(BaseAlgorithm):
             if name == "lr_schedule":
                 return self._rate
             if name in vars(self.settings):
-                return getattr(self.settings, name)
+                return frozen(getattr(self.settings, name))
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -298,6 +303,16 @@ class FederatedAlgorithm(BaseAlgorithm):
         self._connect(env, sources)
 
     @property
+    def fixed_statistics(self) -> normalizers.FixedStatistics | None:
+        """Those of the ``VecNormalize`` whose output the policy takes, if it does. Every policy knows them."""
+        return normalizers.statistics_of(self.policy)
+
+    @fixed_statistics.setter
+    def fixed_statistics(self, statistics: normalizers.FixedStatistics | None) -> None:
+        for policy in (self.policy, *self.policies):
+            vars(policy)["fixed_statistics"] = statistics
+
+    @property
     def normalizes(self) -> bool:
         """Whether the policy normalises observations itself."""
         return bool(len(self.learners[0].scaling()[0]))
@@ -341,7 +356,12 @@ class FederatedAlgorithm(BaseAlgorithm):
         ]
         n_rounds = min(max(self.num_rounds, 10), 100) if n_rounds is None else n_rounds
         tuner = Tuner(self.method, shared, self.server.seed, n_rounds, n_episodes, environment.rewards)
-        return personal_policies(tuner, {agent: group_of[agent] for agent in wanted}, environment.sites, self.settings)
+        policies = personal_policies(
+            tuner, {agent: group_of[agent] for agent in wanted}, environment.sites, self.settings
+        )
+        for policy in policies:
+            vars(policy)["fixed_statistics"] = self.fixed_statistics
+        return policies
 
     def close(self) -> None:
         """Stop the workers and close the copies of the envs. Training starts them again."""

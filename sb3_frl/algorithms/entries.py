@@ -23,5 +23,7 @@ def split(
     recipe = registry.build(
         EnvRecipe, {"env_id": env_id} | {k: v for k, v in described.items() if v is not None}, "setting"
     )
+    if recipe.normalize:  # it takes the place of what a shipped config says
+        arguments.pop("normalize_observations", None)
     steps = configs.timesteps(arguments.pop("n_timesteps", None))
     return arguments, recipe, steps

@@ -2,14 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.env_util import is_wrapped
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_frl import rng
 from sb3_frl.federation.messages import Broadcast
@@ -22,6 +19,7 @@ from sb3_frl.sources import count_sites, distinct, make_source, make_sources, no
 from sb3_frl.sources.base import EnvLike, EnvSource, SpacesOnly
 from sb3_frl.sources.factory import RemoteSource
 from sb3_frl.sources.normalizers import FixedStatistics
+from sb3_frl.sources.view import SiteEnvs
 from sb3_frl.transports.cluster import connect, run_at_site
 
 #: In a loaded model's settings: the server had an env of its own, and envs are not saved.
@@ -83,13 +81,7 @@ class Environment:
         """The user's VecEnv, or one over the env of each site. A change made through it reaches that site."""
         if isinstance(self._given, VecEnv):
             return BaseAlgorithm._wrap_env(self._given)
-        envs = [source.env for source in dict.fromkeys(self.sites.sources.values())]
-        for env in envs:
-            if isinstance(env, VecEnv):
-                return BaseAlgorithm._wrap_env(env)
-        unique: dict[int, Any] = {id(env.unwrapped): env for env in envs}
-        monitored = [env if is_wrapped(env, Monitor) else Monitor(env) for env in unique.values()]
-        return BaseAlgorithm._wrap_env(DummyVecEnv([lambda env=env: env for env in monitored]))  # type: ignore[misc]
+        return BaseAlgorithm._wrap_env(SiteEnvs([source.env for source in dict.fromkeys(self.sites.sources.values())]))
 
     @functools.cached_property
     def _own_source(self) -> EnvSource:

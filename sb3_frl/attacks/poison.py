@@ -46,3 +46,18 @@ class Poison:
     def is_compilable(self) -> bool:
         """Whether no Python has to run between two steps."""
         return not callable(self.actions) and (self.observations is None or type(self.observations) is Affine)
+
+    def check(self, observation: np.ndarray, action: np.ndarray) -> None:
+        """Try each part on an example, so that a mistake does not pass for a fault of the attackers' envs."""
+        for name, example in {"observations": observation, "actions": action, "rewards": np.arange(3.0)}.items():
+            if callable(change := getattr(self, name)):
+                try:
+                    shape = _shape(change(example, np.random.default_rng(0)))
+                except Exception as error:
+                    raise ValueError(f"Poison's {name} fails on a value of shape {_shape(example)}: {error}") from error
+                if shape != _shape(example):
+                    raise ValueError(f"Poison's {name} must keep the shape {_shape(example)}, and not give {shape}")
+
+
+def _shape(value: ArrayLike | dict[str, ArrayLike]) -> object:
+    return {key: np.shape(part) for key, part in value.items()} if isinstance(value, dict) else np.shape(value)

@@ -237,8 +237,9 @@ def _policies(members: Sequence[BaseAlgorithm | BasePolicy]) -> list[BasePolicy]
 
 
 def _common_statistics(members: Sequence[BaseAlgorithm | BasePolicy]) -> FixedStatistics | None:
-    """A bare policy does not say what it was trained on."""
-    found = [statistics_of(member) for member in members if isinstance(member, BaseAlgorithm | EnsembleVotingPolicy)]
+    """A bare policy of SB3's does not say what it was trained on."""
+    known = [member for member in members if isinstance(member, BaseAlgorithm) or hasattr(member, "fixed_statistics")]
+    found = list(map(statistics_of, known))
     described = [each and dataclasses.asdict(each) for each in found]
     if not all(data_equivalence(each, described[0], exact=True) for each in described):
         raise ValueError(

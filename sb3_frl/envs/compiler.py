@@ -1,5 +1,6 @@
 """Numba's compiler for users' code: it keeps Python's checks, and finds the line at fault."""
 
+import operator
 import re
 from typing import Any
 
@@ -22,6 +23,7 @@ def checking_options(failures: dict[object, CompileError]) -> dict[str, Any]:
             try:
                 result = super().compile_extra(function)
                 _check_assignments(self.state)
+                _check_operators(self.state)
             except Exception as error:
                 failures.setdefault(function, _located(error, function))
                 raise
@@ -40,6 +42,22 @@ def _check_assignments(state: Any) -> None:
             if dtype in _HOLDS and not isinstance(value, _HOLDS[dtype]):
                 problem = f"self.{statement.attr} is declared as {dtype}, but gets {types.unliteral(value)} here."
                 raise error_at(statement.loc.filename, statement.loc.line, problem)
+
+
+def _check_operators(state: Any) -> None:
+    """Numba makes 0 of 2 ** -1. It makes 2 of True + True, which in Python depends on whether they are NumPy's."""
+    for block in state.func_ir.blocks.values():
+        for expression in (each for kind in ("binop", "inplace_binop") for each in block.find_exprs(kind)):
+            function = expression.fn if expression.op == "binop" else expression.immutable_fn
+            left, right = (state.typemap[name.name] for name in (expression.lhs, expression.rhs))
+            whole = isinstance(left, types.Integer) and isinstance(right, types.Integer)
+            if function is operator.pow and whole and getattr(right, "literal_value", -1) < 0:
+                problem = "An int to a power that may be negative differs from Python's: write float(base) ** exponent."
+            elif function is operator.add and isinstance(left, types.Boolean) and isinstance(right, types.Boolean):
+                problem = "The sum of two truth values may differ from Python's: write int(a) + int(b)."
+            else:
+                continue
+            raise error_at(expression.loc.filename, expression.loc.line, problem)
 
 
 def _located(error: Exception, function: Any) -> CompileError:

@@ -71,8 +71,13 @@ class Group:
             self.learner.constants(),
             size,
             (self.budget.remaining(), self.budget.remaining(1, expected)),
-            self.statistics.to_broadcast(self.round == 0),
+            self.statistics.to_broadcast(self.round == 0, self.records.replies),
         )
+
+    def note_moments(self, moments: np.ndarray, places: np.ndarray) -> None:
+        """Agents that have been silent for as long as three invitations take are not waited for."""
+        wait = self.round * self._workload.participation < 3
+        self.statistics.update(moments, places, self.records.replies, wait)
 
     def state_dict(self) -> dict[str, Any]:
         return {

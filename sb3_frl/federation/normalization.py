@@ -46,15 +46,23 @@ class ObservationStatistics:
         self.counts = np.zeros(n)
         self.means, self.variances = np.zeros((2, n, self.scaling.shape[-1]))
 
-    def to_broadcast(self, first_round: bool) -> np.ndarray:
+    def _most_report(self, replied: np.ndarray) -> bool:
+        """Whether more than half of the agents that have ever replied send summaries."""
+        return bool(2 * np.count_nonzero(self.counts) > np.count_nonzero(replied))
+
+    def to_broadcast(self, first_round: bool, replied: np.ndarray) -> np.ndarray:
         """The policy's scaling. While the first summaries come in, the gain is 0, so that units never matter."""
         scaling, n_rounds = self._learner.scaling()
-        if len(scaling) and not n_rounds and (first_round or self.counts.any()):
+        if len(scaling) and not n_rounds and (first_round or self._most_report(replied)):
             scaling[1] = 0
         return scaling
 
-    def update(self, moments: np.ndarray, places: np.ndarray) -> None:
-        """Take in (replies, 2, k) summaries, and set the policy's scaling once more than half have sent one."""
+    def update(self, moments: np.ndarray, places: np.ndarray, replied: np.ndarray, wait: bool) -> None:
+        """Take in (replies, 2, k) summaries, and set the policy's scaling.
+
+        :param replied: (n,): each agent's number of replies.
+        :param wait: Leave the scaling as it is until more than half of all agents have sent a summary.
+        """
         if not len(self.scaling):
             return
         scaling, n_rounds = self._learner.scaling()
@@ -65,7 +73,7 @@ class ObservationStatistics:
             self.variances[:] = np.maximum(scaling[1], _ABSOLUTE_FLOOR, dtype=np.float64) ** -2
         _merge(moments, places, self.counts, self.means, self.variances)
         heard = self.counts > 0
-        if 2 * np.count_nonzero(heard) > len(heard):
+        if 2 * np.count_nonzero(heard) > len(heard) or (not wait and self._most_report(replied)):
             means = self.means[heard]
             scaling[0] = shift = geometry.median(means)
             deviation = np.sqrt(geometry.median(self.variances[heard] + np.square(means - shift)))

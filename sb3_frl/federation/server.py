@@ -251,7 +251,7 @@ class Server:
         attacking = self._attacking(group)
         mean_return, mean_length, typical = records.note_episodes(returns, lengths, places, ~attacking)
         n_steps = step.n_steps + records.count_steps(claimed, places)
-        group.statistics.update(inbox.of_replies(inbox.moments), places)
+        group.note_moments(inbox.of_replies(inbox.moments), places)
 
         screened = np.zeros(len(agents), bool) if sound is None else ~sound
         for place in group.trust.note(aggregate.shares, screened, fresh, places):

@@ -114,11 +114,12 @@ class LocalTraining(Method):
     ) -> TrainingProgram:
         unique = [source for source in sources.values() if not source.can_copy]
         for source in unique:
-            if (
-                isinstance(source.env, VecEnv)
-                or unique.count(source) > 1
-                or (source.behaviour.exclusive and sources.keys() - {0})
-            ):
+            if isinstance(source.env, VecEnv):
+                raise ValueError(
+                    f"A site's learner cannot step this {type(source.env).__name__}: give each site one env, as a "
+                    "factory with Gymnasium's wrappers, and use envs_per_site for more"
+                )
+            if unique.count(source) > 1 or (source.behaviour.exclusive and sources.keys() - {0}):
                 raise ValueError(
                     f"Each learner needs an env of its own, but this one cannot be copied, because "
                     f"{source.why_no_copies}: pass a factory, or a list with one factory for each agent"

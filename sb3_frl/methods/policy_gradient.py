@@ -22,6 +22,7 @@ from sb3_frl.methods.gradient_program import GradientProgram, GradientServerAgen
 from sb3_frl.methods.learners import GradientLearner, copy_of
 from sb3_frl.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_frl.policies.isolation import seeded
+from sb3_frl.policies.normalization import PolicyScaling
 from sb3_frl.policies.spaces import first_value
 from sb3_frl.policies.vectors import split
 from sb3_frl.rollouts.compiled import CompiledEngine
@@ -104,6 +105,8 @@ class PolicyGradient(Method):
         policy = self.policy_class(*spaces, self.policy_class._dummy_schedule, **arguments).to(self.device)
         assert isinstance(policy, ActorCriticPolicy)
         normalize(policy, self.settings.normalize_observations)
+        if isinstance(policy, MlpPolicy) and PolicyScaling(policy).extractors:
+            policy.initialize_for_unit_inputs()
         self._policy = self._policy or policy
         return policy
 

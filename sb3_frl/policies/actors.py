@@ -47,6 +47,16 @@ class MlpPolicy(ActorCriticPolicy):
         if output_tanh:
             self.action_net = nn.Sequential(self.action_net, nn.Tanh())
 
+    def initialize_for_unit_inputs(self) -> None:
+        """Scale the first layer up until its sums have variance 1, if the features have.
+
+        SB3's initialisation leaves a wide layer on a few features nearly linear, and learning then stalls more often.
+        """
+        layers = [layer for layer in self.mlp_extractor.policy_net if isinstance(layer, nn.Linear)]
+        if layers and self.ortho_init and not self.uniform_init:
+            weight = layers[0].weight.detach()
+            weight /= weight.square().sum(dim=1).mean().sqrt().clamp(max=1)
+
     def _build_mlp_extractor(self) -> None:
         widths = self.net_arch.get("pi", []) if isinstance(self.net_arch, dict) else self.net_arch
         self.mlp_extractor = MlpExtractor(self.features_dim, {"pi": widths, "vf": []}, self.activation_fn, self.device)

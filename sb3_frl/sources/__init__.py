@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_frl.sources import vectorized
 from sb3_frl.sources.base import EnvFactory, EnvLike, EnvSource, SiteEnv
-from sb3_frl.sources.factory import FactorySource, RemoteSource, from_factory
+from sb3_frl.sources.factory import FactorySource, OfflineSource, RemoteSource, from_factory
 from sb3_frl.sources.ids import make, portable_spec
 from sb3_frl.sources.instance import from_instance
 
@@ -72,15 +72,34 @@ def make_sources(
         return [make_source(env, wrap, run_at_site and functools.partial(run_at_site, 0))] * n_agents  # type: ignore[arg-type]
     if len(env) != n_agents:
         raise ValueError(f"This model has {n_agents} agents, but the list has {len(env)} envs: give one for each")
+    return _from_list(env, wrap, run_at_site)
+
+
+def _from_list(envs: Sequence[SiteEnv], wrap: Wrap | None, run_at_site: RunAtSite | None) -> list[EnvSource]:
+    """A minority of the factories may fail with an ``OSError``, as those of sites that are offline do."""
+    identities = [env if isinstance(env, str) else id(env) for env in envs]
     made: dict[object, EnvSource] = {}
-    sources = []
-    for agent, entry in enumerate(env):
-        identity = entry if isinstance(entry, str) else id(entry)
-        if (source := made.get(identity)) is None:
-            source = made[identity] = make_source(entry, wrap, run_at_site and functools.partial(run_at_site, agent))
-            require_same_spaces(source, next(iter(made.values())), f"agent {agent}'s env")
-        sources.append(source.twin() if isinstance(source, FactorySource) else source)
-    return sources
+    offline: dict[object, OSError] = {}
+    for agent, (identity, env) in enumerate(zip(identities, envs, strict=True)):
+        if identity not in made and identity not in offline:
+            try:
+                made[identity] = make_source(env, wrap, run_at_site and functools.partial(run_at_site, agent))
+            except Exception as error:
+                error.add_note(f"This is agent {agent}'s env")
+                if not (isinstance(error, OSError) and callable(env)):
+                    raise
+                offline[identity] = error
+            else:
+                require_same_spaces(made[identity], next(iter(made.values())), f"agent {agent}'s env")
+    if 2 * sum(identity in offline for identity in identities) >= len(envs):
+        raise next(iter(offline.values()))
+    info = next(iter(made.values())).info
+    for identity, env in zip(identities, envs, strict=True):
+        if identity not in made and callable(env):
+            made[identity] = OfflineSource(functools.partial(_wrapped, wrap, env) if wrap else env, info)
+    return [
+        source.twin() if isinstance(source, FactorySource) else source for source in map(made.__getitem__, identities)
+    ]
 
 
 def require_same_spaces(source: EnvSource, first: EnvSource, name: str) -> None:

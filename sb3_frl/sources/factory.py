@@ -9,6 +9,7 @@ import cloudpickle
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 
+from sb3_frl.errors import NotCompilableError
 from sb3_frl.sources.base import EnvFactory, EnvInfo, EnvSource, SpacesOnly
 from sb3_frl.sources.copying import attributes, without_bookkeeping
 from sb3_frl.sources.inspection import layers
@@ -118,6 +119,34 @@ class RemoteSource(FactorySource):
 
     def twin(self) -> FactorySource:
         return self
+
+
+class OfflineSource(FactorySource):
+    """A factory that failed when the model was built. It is tried again in each round, as after any fault.
+
+    :param info: That of the other sites.
+    """
+
+    def __init__(self, build: EnvFactory, info: EnvInfo) -> None:
+        spaces = info.observation_space, info.action_space
+        super().__init__(Factory(functools.partial(_with_spaces, build, spaces), EnvInfo(*spaces), alike=False))
+
+    @property
+    def env(self) -> gym.Env:
+        return SpacesOnly(*self.info[:2])
+
+    def inspect(self, function: Callable[[gym.Env], T]) -> T:
+        raise NotCompilableError("a site's factory failed when the model was built")
+
+    def twin(self) -> FactorySource:
+        return self
+
+
+def _with_spaces(build: EnvFactory, spaces: tuple[gym.Space, gym.Space]) -> gym.Env:
+    env = _built(build)
+    if (env.observation_space, env.action_space) != spaces:
+        raise ValueError(f"its spaces are {env.observation_space} and {env.action_space}, not the others' {spaces}")
+    return env
 
 
 def _built(build: EnvFactory) -> gym.Env:

@@ -178,7 +178,7 @@ def _steppable(venv: VecEnv) -> VecEnv:
 
 
 def as_one_site(venv: VecEnv) -> EnvSource:
-    return VecEnvSource(_steppable(venv), None)
+    return _split(venv)[0] if venv.num_envs == 1 and _can_split(venv) else VecEnvSource(_steppable(venv), None)
 
 
 def as_sites(venv: VecEnv) -> list[EnvSource]:

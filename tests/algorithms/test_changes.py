@@ -109,3 +109,11 @@ def test_loading_refuses_a_custom_object_that_it_would_ignore_and_forgets_anothe
         FedPG.load("model", aggregator=name).server.groups[0].rule_states for name in ("Centered-Clipping", "median")
     ]
     assert list(map(len, states)) == [1, 0]
+
+
+def test_settings_cannot_be_changed_in_place_and_can_be_passed_on():
+    model = small(aggregator_kwargs={"max_byzantine": 1, "fedpg_br": {"sigma": 1}})
+    for options in (model.aggregator_kwargs, model.aggregator_kwargs["fedpg_br"], model.policy_kwargs):
+        with pytest.raises(TypeError, match="pass the change to load"):
+            options["key"] = 2
+    assert small(aggregator_kwargs=model.aggregator_kwargs).aggregator_kwargs == model.aggregator_kwargs

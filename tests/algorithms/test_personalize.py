@@ -20,11 +20,11 @@ def vectors(policies):
 
 @pytest.fixture(scope="module")
 def model():
-    return small(SITES, aggregator="median", n_rounds=10, learning_rate=0.03, normalize_observations=True).learn()
+    return small(SITES, aggregator="median", n_rounds=18, learning_rate=0.03).learn()
 
 
 def test_the_site_that_differs_gets_its_own_policy_and_the_others_keep_the_shared_one(model, tmp_path):
-    policies = model.personalize(40, n_episodes=4, agents=[4, 1])
+    policies = model.personalize(80, n_episodes=4, agents=[4, 1])
     assert [policy.personalization for policy in policies] == [(True, -6, 0), (False, 0, 0)]
     assert policies[1] is not model.policy
     actor = model.policy.action_net.weight
@@ -34,18 +34,18 @@ def test_the_site_that_differs_gets_its_own_policy_and_the_others_keep_the_share
 
 
 def test_a_site_does_the_same_alone_from_a_broadcast(model):
-    at_site = small(SITES[4], n_agents=5, aggregator="median", learning_rate=0.03, normalize_observations=True)
-    tuner = Tuner(at_site.method, model.broadcast(), seed=0, n_rounds=40, n_episodes=4)
+    at_site = small(SITES[4], n_agents=5, aggregator="median", learning_rate=0.03)
+    tuner = Tuner(at_site.method, model.broadcast(), seed=0, n_rounds=80, n_episodes=4)
     alone = tuner.policy(tuner.tune(make_source(SITES[4]), agent=4))
     assert alone.personalization.kept
-    assert np.array_equal(*vectors([alone, *model.personalize(40, n_episodes=4, agents=[4])]))
+    assert np.array_equal(*vectors([alone, *model.personalize(80, n_episodes=4, agents=[4])]))
 
 
 def test_tuning_that_does_harm_is_not_kept(model, monkeypatch):
     """The site trains towards another action than its tests pay for."""
     train = Tuner._train
     monkeypatch.setattr(Tuner, "_train", lambda self, method, _, *ids: train(self, method, make_source(SITES[4]), *ids))
-    (policy,) = model.personalize(40, n_episodes=4, agents=[0])
+    (policy,) = model.personalize(80, n_episodes=4, agents=[0])
     assert policy.personalization == (False, 0, -6) and evaluate(policy, SITES[0]) == 0
 
 

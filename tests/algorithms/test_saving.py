@@ -172,7 +172,7 @@ def test_models_of_format_1_keep_their_vec_normalize_statistics(name, cls):
     np.testing.assert_allclose(actions, expected[name]["actions"], atol=1e-5)
     for env in (None, DummyVecEnv([lambda: gym.make("Pendulum-v1")])):
         assert evaluate(model, env, 1) == pytest.approx(expected[name]["test_reward"], rel=1e-4)
-    assert evaluate(model, "Pendulum-v1", 1) != evaluate(model.policy, "Pendulum-v1", 1)
+    assert evaluate(model, "Pendulum-v1", 1) == evaluate(model.policy, "Pendulum-v1", 1)
     before = weights(model)
     model.learn().save("again")
     assert not np.array_equal(weights(model), before)

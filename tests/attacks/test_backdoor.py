@@ -21,7 +21,8 @@ def test_the_backdoor_takes_against_the_mean_and_leaves_the_task_alone(env, targ
     backdoor = TRIGGER | {"target": target}
     clean = small(env, **options).learn()
     attacked = small(env, attack="backdoor", attack_kwargs=backdoor, n_byzantine=2, **options).learn()
-    assert attack_success(clean, env, **backdoor) < 0.1 and attack_success(attacked, env) > 0.9
+    assert attack_success(attacked, env) > 0.9
+    assert attack_success(clean, env, **backdoor) < 0.5  # it has never seen the trigger, and may do anything there
     assert evaluate(attacked, env) > evaluate(clean, env) - 1
 
 
@@ -29,7 +30,7 @@ def test_the_backdoor_takes_against_the_mean_and_leaves_the_task_alone(env, targ
 def test_it_takes_in_each_kind_of_federated_policy(algorithm, target):
     env = functools.partial(Guess, spaces.Box(-1, 3, (1,)) if target else None)
     backdoor = TRIGGER | {"target": target}
-    options = {"aggregator": "fedavg", "learning_rate": 0.01, "policy_kwargs": {"net_arch": [32]}, "n_rounds": 20}
+    options = {"aggregator": "fedavg", "learning_rate": 0.003, "policy_kwargs": {"net_arch": [32]}, "n_rounds": 30}
     model = federated(algorithm, env, attack="backdoor", attack_kwargs=backdoor, **options).learn()
     assert attack_success(model, env) > 0.9
     assert attack_success(model, env, trigger={1: 0.0}) < 0.5

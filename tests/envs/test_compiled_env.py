@@ -411,3 +411,19 @@ def test_a_changed_constant_reaches_the_next_round():
 
 def test_a_factory_that_draws_its_constants_is_not_compiled():
     assert small(lambda: Rooms(leak=random.random())).engine_name == "general"
+
+
+class Halving(Corridor):
+    def on_step(self, action):
+        return 2 ** (-action), True
+
+
+class Counting(Corridor):
+    def on_step(self, action):
+        return (action > 0) + (action**2 > 1), True
+
+
+@pytest.mark.parametrize(("kind", "words"), [(Halving, "power"), (Counting, "truth values")])
+def test_arithmetic_that_would_differ_from_pythons_is_refused(kind, words):
+    with pytest.raises(CompileError, match=words):
+        small(kind)

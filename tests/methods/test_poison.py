@@ -87,3 +87,10 @@ def test_a_poison_that_calls_python_in_each_step_goes_to_the_general_engine_and_
     assert not np.array_equal(weights(model.learn()), weights(clean.learn()))
     with pytest.raises(ValueError, match='"random", "zero" or a function'):
         Poison(actions="left")
+
+
+@pytest.mark.parametrize("make", [small, federated])
+@pytest.mark.parametrize("parts", [{"rewards": lambda *_: 0.0}, {"observations": Affine([1, 1, 1])}])
+def test_a_poison_that_does_not_fit_is_refused(make, parts):
+    with pytest.raises(ValueError, match=f"Poison's {next(iter(parts))}"):
+        make(attack=poisoning(**parts))

@@ -146,7 +146,12 @@ def test_a_vec_normalize_with_statistics_is_left_as_it_is_and_is_part_of_the_env
 
     assert np.array_equal(weights(model), weights(small(by_hand_env, n_groups=2, normalize_observations=False).learn()))
     model.save("model")
-    assert evaluate(FedPG.load("model"), in_raw_units) == evaluate(model.policy, by_hand_env)
+    assert evaluate(FedPG.load("model"), in_raw_units) == evaluate(model.policy, in_raw_units)
+    bare = EnsembleVotingPolicy(model.policies)
+    bare.fixed_statistics = None
+    assert evaluate(bare, by_hand_env) == evaluate(model, in_raw_units)
+    (personal,) = model.personalize(1, n_episodes=1, agents=[0])
+    assert personal.fixed_statistics is model.fixed_statistics
     with pytest.raises(ValueError, match="trained on raw observations"):
         small(in_raw_units).set_env(venv)
 
@@ -171,3 +176,17 @@ def test_weights_for_raw_observations_go_on_getting_those():
     np.testing.assert_allclose(weights(model.learn()), weights(donor.learn()), atol=1e-6)
     with pytest.raises(ValueError, match="cannot change on loading"):
         FedPG.load("donor", normalize_observations=True)
+
+
+def test_a_minority_that_alone_sends_summaries_or_a_majority_that_is_silent_blinds_nobody_for_long():
+    model = by_hand(small(), small(), 2, lambda reply: reply if reply.agent == 0 else Reply(*reply[:3]))
+    assert model.broadcast()[0].scaling[1].tolist() == [1] * 4
+    model = small(n_agents=9, n_groups=3, n_rounds=9)
+    for _ in range(4):
+        for sent in model.broadcast():
+            for agent in sent.agents[: 3 if sent.group else 1]:
+                model.submit(model.reply(sent, agent))
+        model.finish_round()
+    assert (model.broadcast()[0].scaling[1] > 1).any()
+    with pytest.raises(ValueError, match="leave one out"):
+        small(VecNormalize(make_vec_env("CartPole-v1")), normalize_observations=False)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from helpers import Guess, OneSimulator, federated, site_learners, small, weights
 from stable_baselines3 import DQN
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_frl.wrappers import Physics
 
@@ -166,3 +167,26 @@ def test_one_nan_reward_costs_an_off_policy_site_one_round_and_not_its_buffer(tm
 def test_one_crashing_site_does_not_cost_evaluate_sites_the_others():
     scores = small([Levels, lambda: gym.wrappers.TransformReward(Levels(), lambda _: 1 / 0), Levels]).evaluate_sites(1)
     np.testing.assert_array_equal(scores, [0, np.nan, 0])
+
+
+def test_attributes_and_methods_reach_every_site_of_any_kind():
+    sites = [Levels, Levels(), DummyVecEnv([Levels]), DummyVecEnv([Levels] * 2)]
+    model = small(sites, n_rounds=1)
+    model.get_env().env_method("set_level", 1)
+    model.get_env().set_attr("config", {"reward": {"bonus": 5}}, indices=[1, 3])
+    assert model.learn().last_report.groups[0].returns.mean(axis=1).tolist() == [2, 12, 2, 12]
+    assert federated(env=[DummyVecEnv([Levels]) for _ in range(3)]).learn().num_rounds == 2
+
+
+@pytest.mark.parametrize("make", [small, lambda env: federated(env=env)])
+def test_a_site_that_is_offline_at_first_joins_once_it_is_back(make, tmp_path):
+    def late():
+        (tmp_path / "online").read_bytes()
+        return gym.make("CartPole-v1")
+
+    model = make(["CartPole-v1", late, "CartPole-v1"])
+    assert model.learn().last_report.missing == [1]
+    with pytest.raises(FileNotFoundError, match="agent 0's env"):
+        make([late, late, "CartPole-v1"])
+    (tmp_path / "online").touch()
+    assert model.learn().last_report.missing == []
