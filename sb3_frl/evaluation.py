@@ -23,7 +23,7 @@ from sb3_frl.policies.isolation import one_thread
 from sb3_frl.policies.spaces import first_value
 from sb3_frl.rollouts.pools import as_reward
 from sb3_frl.sources.base import EnvSource
-from sb3_frl.sources.inspection import is_memoryless, time_limit
+from sb3_frl.sources.inspection import is_memoryless, layers, time_limit
 from sb3_frl.sources.normalizers import FixedStatistics, observation_normalizer
 
 TestEnv = gym.Env | VecEnv | Callable[[], gym.Env]
@@ -106,6 +106,10 @@ def _opened(env: TestEnv, most_copies: int, independent: bool, seed: int) -> Ite
                 normalizer.training = False
             yield _VecEnvs(env, seed)
         elif isinstance(env, gym.Env):
+            for layer in layers(env):
+                if isinstance(layer, gym.wrappers.NormalizeObservation):
+                    stack.callback(setattr, layer, "update_running_mean", layer.update_running_mean)
+                    layer.update_running_mean = False
             yield _GymEnvs([env], seed)
         else:
             envs = [env()]

@@ -165,6 +165,10 @@ def test_a_model_that_took_a_vecnormalizes_output_gets_it_in_any_env():
     assert expected != evaluate_policy(model.policy, several())[0]
     for env in (frozen(), several(), VecNormalize(several())):
         assert evaluate(model, env) == pytest.approx(expected)
+    model.set_env(other := frozen())
+    other.obs_rms.mean += 30
+    with pytest.raises(ValueError, match="other statistics"):
+        FedPG.load("model", other)
 
 
 def test_the_horizon_cuts_the_models_own_env_and_envs_without_a_time_limit(monkeypatch):
@@ -214,3 +218,12 @@ def test_what_cannot_be_played_is_named():
         evaluate(Counting(), TransformReward(Levels(), lambda reward: np.array([reward, 1.0])))
     with pytest.raises(ValueError, match="not list"):
         evaluate(Counting(), [Levels()])
+
+
+def test_testing_leaves_gymnasiums_running_statistics_alone():
+    env = gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))
+    model = small(env=[env], aggregator="fedavg", n_agents=None).learn()
+    count = env.obs_rms.count
+    model.evaluate_sites(2)
+    assert env.obs_rms.count == count > 1
+    assert env.update_running_mean

@@ -296,6 +296,13 @@ class FederatedAlgorithm(BaseAlgorithm):
             self.fixed_statistics.copy_to(normalizer)
         elif normalizer and not self.fixed_statistics and (fixed_statistics(env) or not self.normalizes):
             raise ValueError("This model was trained on raw observations: pass the env without its VecNormalize")
+        elif (
+            (given := fixed_statistics(env)) and self.fixed_statistics and not self.fixed_statistics.is_close_to(given)
+        ):
+            raise ValueError(
+                "This VecNormalize has other statistics than the model was trained with: "
+                "pass the one from training, or a new one, which gets the model's"
+            )
         elif isinstance(env, VecEnv) and self.fixed_statistics and not normalizer:
             raise ValueError("This model was trained under a VecNormalize: wrap the VecEnv in a new one")
         sources = sources_for(env, self.settings, self.fixed_statistics)

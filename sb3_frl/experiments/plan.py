@@ -183,12 +183,15 @@ def _head_count(settings: Settings, honest_only: bool) -> int:
 def _baselines(name: str, base: Settings, cells: Sequence[_Cell]) -> list[_Cell]:
     """Plain averaging with no attack, by all agents, by one, or by as many as are honest under attack.
 
-    If that number differs between the cells, each number gets a baseline.
+    If that number or the ``env_kwargs`` differ between the cells, each case gets a baseline.
     """
     compared = [cell for cell in cells if cell.settings.get("attack") or name == "no_attack"] or cells
     counts = {1 if name == "single_agent" else _head_count(cell.settings, name == "honest_only") for cell in compared}
+    envs = {repr(cell.settings.get("env_kwargs")): cell.settings.get("env_kwargs") for cell in compared}
     plain = base | _NO_ATTACK | {"aggregator": "fedavg", "aggregator_kwargs": None, "n_groups": 1}
-    return [
-        _Cell({"baseline": name if len(counts) == 1 else f"{name} ({count} agents)"}, plain | {"n_agents": count})
-        for count in sorted(counts)
-    ]
+    found = []
+    for count, (text, env_kwargs) in itertools.product(sorted(counts), envs.items()):
+        notes = ", ".join([f"{count} agents"] * (len(counts) > 1) + [text] * (len(envs) > 1))
+        settings = plain | {"n_agents": count} | ({} if env_kwargs is None else {"env_kwargs": env_kwargs})
+        found.append(_Cell({"baseline": f"{name} ({notes})" if notes else name}, settings))
+    return found

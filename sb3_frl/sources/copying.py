@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import pickle
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,22 @@ Attributes = dict[tuple[int, str], object]
 
 
 class _Copier(cloudpickle.Pickler):
+    """Puts classes and functions in `shared`. Loading a script's class by value would overwrite the class itself."""
+
+    def __init__(self, file: io.BytesIO, shared: list[object]) -> None:
+        super().__init__(file)
+        self._shared = shared
+
+    def persistent_id(self, value: Any) -> int | None:
+        # A function with a closure or defaults may hold a part of the env.
+        stateless = isinstance(value, types.FunctionType) and not (
+            value.__closure__ or value.__defaults__ or value.__kwdefaults__
+        )
+        if not (stateless or (isinstance(value, type) and value.__module__ != "builtins")):
+            return None
+        self._shared.append(value)
+        return len(self._shared) - 1
+
     def reducer_override(self, value: Any) -> Any:
         return (Tally, (value.env,)) if type(value) is Monitor else super().reducer_override(value)
 
@@ -45,6 +62,19 @@ def _pickled(value: object, pickler: Callable[[io.BytesIO], cloudpickle.Pickler]
     file = io.BytesIO()
     pickler(file).dump(value)
     return file.getvalue()
+
+
+class _Loader(pickle.Unpickler):
+    def __init__(self, pickled: bytes, shared: Sequence[object]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._shared = shared
+
+    def persistent_load(self, index: int) -> object:
+        return self._shared[index]
+
+
+def _unpickled(pickled: bytes, shared: Sequence[object]) -> Any:
+    return _Loader(pickled, shared).load()
 
 
 def attributes(env: gym.Env) -> Attributes:
@@ -79,7 +109,9 @@ def snapshot(env: gym.Env) -> Callable[[], gym.Env]:
     if env.render_mode == "human":
         raise NotCopyableError("it renders to the screen")
     try:
-        make = functools.partial(pickle.loads, _pickled(env, _Copier))
+        shared: list[object] = []
+        make = functools.partial(_unpickled, _pickled(env, functools.partial(_Copier, shared=shared)), shared)
+        cloudpickle.dumps(shared)  # as a worker will need them
         clone = make()
     except Exception as error:
         raise NotCopyableError(f"pickling it fails ({type(error).__name__}: {error})") from None

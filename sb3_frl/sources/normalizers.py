@@ -82,6 +82,18 @@ class FixedStatistics:
 
         _replace(normalizer, new)
 
+    def is_close_to(self, other: Self) -> bool:
+        """Whether means and deviations agree within a tenth of a deviation, as after a few more episodes."""
+
+        def agree(key: str) -> bool:
+            (_, mean, variance), (_, other_mean, other_variance) = self.parts[key], other.parts[key]
+            deviation, other_deviation = np.sqrt(variance + self.epsilon), np.sqrt(other_variance + other.epsilon)
+            return mean.shape == other_mean.shape and bool(
+                (np.abs([mean - other_mean, deviation - other_deviation]) <= deviation / 10).all()
+            )
+
+        return self.parts.keys() == other.parts.keys() and all(map(agree, self.parts))
+
     def _normalized(self, key: str, values: np.ndarray) -> np.ndarray:
         _, mean, variance = self.parts[key]
         return np.clip((values - mean) / np.sqrt(variance + self.epsilon), -self.clip, self.clip).astype(np.float32)

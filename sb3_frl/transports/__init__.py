@@ -47,4 +47,4 @@ def make_transport(
     if homes or not program.is_stateless:
         n_free = len(workers) - len(set(homes.values()))
         homes |= {agent: place % n_free for place, agent in enumerate(sorted(sources.keys() - homes.keys()))}
-    return WorkerTransport(program, workers, homes, settings.deadline)
+    return WorkerTransport(program, workers, homes, settings.deadline, local=settings.cluster is None)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import sys
-import sysconfig
 import threading
 import time
 import types
@@ -14,12 +13,12 @@ from concurrent.futures import Future
 import loky
 
 from sb3_frl.kernels.threads import n_cores
+from sb3_frl.transports.assignments import LIBRARIES
 from sb3_frl.transports.pool import ServiceHolder
 
 _VARIABLES = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # With psutil installed, loky would take a growing replay buffer for a leak, and replace the worker without a word.
 _VARIABLES["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e18"
-_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _HOLDER = ServiceHolder()
 #: Processes that a closed model left behind. Importing torch takes seconds, so the next model takes them over.
 #: Each with whether it is unspoilt, and the time from which it may have imported a user's modules.
@@ -44,7 +43,7 @@ def _modules_edited_since(moment: float) -> bool:
     """Whether a worker may hold an older version of one of the user's modules than this process."""
     for module in list(sys.modules.values()):
         file = vars(module).get("__file__") if type(module) is types.ModuleType else None
-        if isinstance(file, str) and not file.startswith(_LIBRARIES):
+        if isinstance(file, str) and not file.startswith(LIBRARIES):
             with contextlib.suppress(OSError):
                 if moment < os.stat(file).st_mtime < time.time():
                     return True

@@ -6,20 +6,35 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from sb3_frl.federation.messages import Fault, Reply
 from sb3_frl.methods.base import Job, Program, blocks
+from sb3_frl.transports.assignments import Assignments, with_assignments
 from sb3_frl.transports.base import Deliver
-from sb3_frl.transports.pool import Worker, WorkerPool
+from sb3_frl.transports.pool import Service, Worker, WorkerPool
 
 _LOG = logging.getLogger("sb3_frl")
 
 
 class WorkerTransport:
-    """:param homes: Each agent's worker. An agent that has none may run on any."""
+    """Splits jobs into blocks for the workers.
+
+    :param homes: Each agent's worker. An agent that has none may run on any.
+    :param local: The workers stand in for this process. On another machine, a module's settings are that site's.
+    """
 
     def __init__(
-        self, program: Program, workers: Sequence[Worker], homes: Mapping[int, int], deadline: float | None
+        self,
+        program: Program,
+        workers: Sequence[Worker],
+        homes: Mapping[int, int],
+        deadline: float | None,
+        local: bool,
     ) -> None:
-        self._program, self._homes = program, homes
-        self.pool: WorkerPool[Job, list[Reply | Fault]] = WorkerPool(workers, program, deadline)
+        self._homes, self._local = homes, local
+        self.pool: WorkerPool[Job, list[Reply | Fault]] = WorkerPool(workers, self._take(program), deadline)
+
+    def _take(self, program: Program) -> Service:
+        self._program, self._assignments = program, Assignments(program if self._local else None)
+        self._values = self._assignments.values()
+        return with_assignments(program, self._values)
 
     def _blocks(self, jobs: Sequence[Job]) -> Iterator[tuple[int | None, Job]]:
         """Blocks that any worker may run get smaller towards the end, so that the workers finish together."""
@@ -47,11 +62,12 @@ class WorkerTransport:
             _LOG.warning("The block of agents %s %s: restarting it, one agent at a time", list(job.agents), cause)
             return [(self._homes.get(job.agents[0]), single) for single in blocks(job, 1)]
 
+        if self._assignments.values() != self._values:
+            self.replace(self._program)
         self.pool.run(self._blocks(jobs), finished, lost)
 
     def replace(self, program: Program) -> None:
-        self._program = program
-        self.pool.replace(program)
+        self.pool.replace(self._take(program))
 
     def close(self) -> None:
         self.pool.close()

@@ -153,7 +153,7 @@ class Corridor(CompiledEnv):
 
     def on_step(self, action):
         self.place = max(0, self.place + self.stride * (2 * action - 3))
-        return self.prizes[self.place] - 0.1, self.place == 4
+        return self.prizes[self.place] - 0.1 * float(self.place >= 0), self.place == 4
 
     def observe(self):
         return self.place

@@ -143,6 +143,9 @@ def test_cells_without_an_attack_drop_its_settings_and_baselines_count_the_agent
     assert [each.build().n_byzantine for each in cells.values()] == [0, 0, 3, 12, 0, 0, 0]
     agents = {labels[0]: each.settings["n_agents"] for labels, each in cells.items() if len(labels) == 1}
     assert agents == {"honest_only (18 agents)": 18, "honest_only (27 agents)": 27, "no_attack": 30}
+    cells = planned("grid: {env_kwargs.max_episode_steps: [7, 9]}\nbaselines: [single_agent]")
+    alone = [each.settings["env_kwargs"] for each in cells.values() if each.settings.get("n_agents") == 1]
+    assert alone == [{"max_episode_steps": 7}, {"max_episode_steps": 9}]
 
 
 @pytest.mark.parametrize(

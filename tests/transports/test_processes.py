@@ -64,3 +64,52 @@ def test_seeded_models_on_several_threads_get_their_own_weights():
     with ThreadPoolExecutor(4) as threads:
         together = list(threads.map(build, range(6)))
     assert all(np.array_equal(build(seed), each) for seed, each in enumerate(together))
+
+
+PLANT = """
+import os
+import gymnasium as gym
+import numpy as np
+
+PAY = 1.0
+PID = os.getpid()
+
+class Plant(gym.Env):
+    observation_space, action_space = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Discrete(2)
+    gain = 1.0
+
+    def reset(self, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        assert PID == os.getpid()
+        return np.zeros(1, np.float32), PAY * self.gain, True, False, {}
+"""
+ASSIGNS = """
+import plant
+from sb3_frl import FedPG
+
+class Own(plant.Plant):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward * BONUS, *rest
+
+step = Own.step
+for workers in (1, 2):
+    for env in ([Own(), Own()], lambda: Own()):
+        BONUS, plant.PAY, plant.Plant.gain = 1.0, 3.0, 1.0
+        model = FedPG("MlpPolicy", env, n_agents=2, aggregator="fedavg", batch_size=2, n_rounds=1, n_workers=workers)
+        assert model.learn().ep_info_buffer[-1]["r"] == 3
+        BONUS = 5.0
+        assert model.learn().ep_info_buffer[-1]["r"] == 15
+        plant.Plant.gain = 2.0
+        assert model.learn().ep_info_buffer[-1]["r"] == 30
+        assert model.evaluate_sites(1).tolist() == [30, 30]
+        model.close()
+assert Own.step is step
+"""
+
+
+def test_envs_see_what_a_script_assigns_wherever_they_run(tmp_path):
+    (tmp_path / "plant.py").write_text(PLANT)
+    subprocess.run([sys.executable, "-c", f"import sys; sys.path.append({str(tmp_path)!r})" + ASSIGNS], check=True)
