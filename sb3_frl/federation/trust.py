@@ -42,17 +42,17 @@ class Trust:
         :param fresh: The rows that were sent in this round. One that stands in for an absent agent says nothing.
         :param places: The agents of those rows.
         """
-        lead = np.zeros(len(screened))
-        if shares is not None:
-            self.rated[places] = True
-            use = np.fmax(shares, 0.0)
-            if 0 < (total := use.sum()) < np.inf:
-                use = np.minimum(use * len(use) / total, 1)
-                lead = use - use.sum() / len(use)
+        lead, telling = np.zeros(len(screened)), screened
+        if shares is None:  # passing the screen is all that speaks for an agent that once did not
+            telling = screened.copy()
+            telling[fresh] |= self.rated[places]
+        elif 0 < (total := (use := np.fmax(shares, 0.0)).sum()) < np.inf:  # a round that uses nobody clears nobody
+            use = np.minimum(use * len(use) / total, 1)
+            lead, telling = use - use.sum() / len(use), np.ones(len(use), bool)
         if screened.any():
             lead[screened] = geometry.middle(self.lead) - 1
-            self.rated[places] |= screened[fresh]
-        self.lead[places] += _RATE * (lead[fresh] - self.lead[places])
+        self.rated[places] |= telling[fresh]
+        self.lead[places] += _RATE * telling[fresh] * (lead[fresh] - self.lead[places])
         before = self.suspect
         self.suspect = self.values < np.where(before, CLEARED_ABOVE, SUSPECT_BELOW)
         return np.flatnonzero(self.suspect & ~before)

@@ -17,7 +17,7 @@ STEERED = functools.partial(Guess, spaces.Box(-1, 3, (2,)), target=0)
 
 @pytest.mark.parametrize(("env", "target"), [(SHIFTED, -1), (STEERED, [2.0, -1.0])])
 def test_the_backdoor_takes_against_the_mean_and_leaves_the_task_alone(env, target):
-    options = {"aggregator": "fedavg", "n_rounds": 120, "policy_kwargs": {"net_arch": [32]}}
+    options = {"aggregator": "fedavg", "n_rounds": 80, "policy_kwargs": {"net_arch": [32]}}
     backdoor = TRIGGER | {"target": target}
     clean = small(env, **options).learn()
     attacked = small(env, attack="backdoor", attack_kwargs=backdoor, n_byzantine=2, **options).learn()

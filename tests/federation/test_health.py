@@ -55,6 +55,9 @@ def test_an_agent_that_is_left_out_is_named_once_and_can_recover(caplog):
     assert [(r.levelno, r.getMessage()[:27]) for r in caplog.records] == [
         (logging.WARNING, "Round 8: agent 4 is suspect")
     ]
+    model.server.groups[0].pipeline.rule.unwanted, before = list(range(6)), column(model, "trust")
+    with pytest.warns(UserWarning, match="kept no update"):
+        assert column(model.learn(), "trust") == before
     model.server.groups[0].pipeline.rule.unwanted = []
     assert 0.4 < column(model.learn(), "trust")[4] < 0.7 and suspects(model) == [4]
     assert not suspects(model.learn())
