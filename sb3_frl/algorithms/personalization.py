@@ -92,5 +92,5 @@ def personal_policies(tuner: Tuner, groups: Mapping[int, int], sites: Sites, set
     for task, result in zip(tasks, results, strict=True):
         if isinstance(result, Fault):
             logging.getLogger("sb3_frl").warning("Agent %d keeps the shared policy: it %s", task.agent, result.cause)
-        policies.append(tuner.policy(_FAILED if isinstance(result, Fault) else result, task.group))
+        policies.append(tuner.policy(_FAILED if isinstance(result, Fault) else result))
     return policies

@@ -34,6 +34,8 @@ _ALONE = {
 }
 #: The latest training episodes by which parameters are ranked.
 _WINDOW = 16
+#: In shared deviations, the shift or spread from which a feature is mostly clipped, or far from what the policy knows.
+_FAR = 5.0
 
 
 class TuningError(RuntimeError):
@@ -53,9 +55,19 @@ class Personalization(NamedTuple):
 
 
 class Tuned(NamedTuple):
-    #: What the site keeps, if it is not the shared policy.
-    parameters: np.ndarray | None
+    #: The parameters and scaling that the site keeps, if they are not the shared policy's.
+    own: Broadcast | None
     personalization: Personalization
+
+
+def _refitted(scaling: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """The scaling, with the site's own mean and deviation for each feature that it reads in another unit or range."""
+    shift, gain, clip = scaling
+    mean, deviation = moments[0], np.sqrt(moments[1])
+    spread = np.where(deviation > 0, deviation * gain, 1.0)
+    foreign = (np.abs(mean - shift) * gain > _FAR) | (spread > _FAR) | (spread < _FAR**-2)
+    foreign &= np.isfinite(clip) & (spread > 0)  # an untrained policy has no scaling to correct
+    return np.where(foreign, [mean, gain / np.where(foreign, spread, 1.0), clip], scaling).astype(np.float32)
 
 
 class Tuner:
@@ -94,17 +106,17 @@ class Tuner:
         learner.receive(broadcast)
         return learner
 
-    def _policy(self, method: Method, group: int, parameters: np.ndarray | None) -> BasePolicy:
-        sent = self._shared if parameters is None else [self._shared[group]._replace(parameters=parameters)]
+    def _policy(self, method: Method, own: Broadcast | None) -> BasePolicy:
+        sent = self._shared if own is None else [own]
         members = [self._learner(method, broadcast).policy for broadcast in sent]
         return members[0] if len(members) == 1 else EnsembleVotingPolicy(members, method.settings.vote)
 
-    def _train(self, method: Method, source: EnvSource, agent: int, group: int) -> list[np.ndarray]:
+    def _train(self, method: Method, source: EnvSource, agent: int, group: int) -> list[Broadcast]:
         """The last parameters and, if they are others, those with the best training episodes."""
         learner, momentum = self._learner(method, self._shared[group]), Momentum(method.momentum)
         sent = self._shared[group]._replace(agents=(agent,), batch_size=method.workload.batch_size[1])
         returns: deque[float] = deque(maxlen=max(_WINDOW, sent.batch_size))
-        best, best_return, best_round = sent.parameters, -np.inf, self._n_rounds - 1
+        best, best_return, best_round = sent, -np.inf, self._n_rounds - 1
         program = method.make_program({agent: source}, self._seed, self._rewards)
         try:
             for round_ in range(self._n_rounds):
@@ -115,20 +127,25 @@ class Tuner:
                     raise TuningError(result)
                 returns.extend(result.returns[result.lengths > 0].tolist())
                 if returns and (recent := sum(returns) / len(returns)) >= best_return:
-                    best, best_return, best_round = sent.parameters, recent, round_
+                    best, best_return, best_round = sent, recent, round_
+                if round_ == 0 and len(sent.scaling):
+                    scaling = _refitted(sent.scaling, result.moments)
+                    if not np.array_equal(scaling, sent.scaling):
+                        sent = sent._replace(scaling=scaling)
+                        continue  # its update is for other inputs
                 (reply,) = momentum.blend([result])
                 momentum.confirm()
                 learner.ascend(reply.update.astype(np.float64), sent)
         finally:
             program.close()
-        return [learner.parameters(), *([best] if best_round < self._n_rounds - 1 else [])]
+        return [sent._replace(parameters=learner.parameters()), *([best] if best_round < self._n_rounds - 1 else [])]
 
     def tune(self, source: EnvSource, agent: int, group: int = 0) -> Tuned:
         """Train from the group's parameters in this process, and test the result against the shared policy."""
         method = self._method()
 
-        def score(parameters: np.ndarray | None, n_episodes: int, purpose: str) -> float:
-            policy, horizon = self._policy(method, group, parameters), getattr(method.settings, "horizon", None)
+        def score(own: Broadcast | None, n_episodes: int, purpose: str) -> float:
+            policy, horizon = self._policy(method, own), getattr(method.settings, "horizon", None)
             return site_return(policy, source, n_episodes, rng.seed(self._seed, purpose, agent), horizon)
 
         with one_thread():
@@ -140,9 +157,9 @@ class Tuner:
         kept = tuned_return > shared_return
         return Tuned(tuned if kept else None, Personalization(kept, shared_return, tuned_return))
 
-    def policy(self, tuned: Tuned, group: int = 0) -> BasePolicy:
+    def policy(self, tuned: Tuned) -> BasePolicy:
         """A new policy with what the site keeps. Its attribute ``personalization`` says what the site found."""
-        policy = self._policy(self._method(), group, tuned.parameters)
+        policy = self._policy(self._method(), tuned.own)
         policy.set_training_mode(False)
         policy.personalization = tuned.personalization  # type: ignore[assignment]
         return policy

@@ -10,6 +10,7 @@ from stable_baselines3 import DQN, PPO, SAC
 from sb3_frl import EnsembleVotingPolicy, FedPG, evaluate
 from sb3_frl.sites.personal import Tuner
 from sb3_frl.sources import make_source
+from sb3_frl.wrappers import OffsetSensor
 
 SITES = [functools.partial(Guess, target=target) for target in (0, 0, 0, 0, 2)]
 
@@ -62,6 +63,13 @@ def test_a_federated_site_learns_its_own_task():
     model = federated(env=SITES[2:], aggregator="median", learning_rate=0.02, n_rounds=4).learn()
     kept, shared_return, tuned_return = model.personalize(15, n_episodes=2, agents=[2])[0].personalization
     assert kept and shared_return < -3 and tuned_return == 0
+
+
+def test_a_site_whose_readings_the_shared_scaling_clips_gets_its_own():
+    sites = ["CartPole-v1"] * 4 + [lambda: OffsetSensor(gym.make("CartPole-v1"), [2, 3], 100.0)]
+    model = small(sites, aggregator="median", n_rounds=15, batch_size=16, horizon=100).learn()
+    kept, shared_return, tuned_return = model.personalize(40, n_episodes=4, agents=[4])[0].personalization
+    assert kept and shared_return < 15 and tuned_return > 60
 
 
 def test_with_groups_a_site_must_beat_the_vote():
