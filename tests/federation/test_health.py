@@ -141,7 +141,7 @@ def test_a_share_is_how_far_the_aggregate_follows_the_row(rule, n):
 @given(st.lists(st.lists(st.floats(width=32), min_size=5, max_size=5), min_size=1, max_size=30))
 def test_whatever_the_weights_trust_is_in_range_and_most_agents_have_it(rounds):
     trust = Trust(5)
-    for shares in rounds:
+    for shares in [[1.0] * 5, *rounds]:
         trust.note(np.array(shares), np.zeros(5, bool), slice(None), np.arange(5))
     assert ((trust.values >= 0) & (trust.values <= 1)).all()
     assert np.count_nonzero(trust.values > 0.999) >= 3
