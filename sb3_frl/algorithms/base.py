@@ -38,6 +38,7 @@ from sb3_frl.algorithms.evaluation import evaluate_sites
 from sb3_frl.algorithms.logs import RunLog, warn_of_trouble
 from sb3_frl.algorithms.personalization import personal_policies
 from sb3_frl.algorithms.recipes import EnvRecipe
+from sb3_frl.algorithms.remote import RemoteSites
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.federation.budget import Budget
 from sb3_frl.federation.health import AgentHealth, health_of, health_tags
@@ -123,6 +124,8 @@ class FederatedAlgorithm(BaseAlgorithm):
         #: What ``learn()`` takes for `total_timesteps` if it gets none: a config's ``n_timesteps``.
         self.default_timesteps: int | None = None
         self.last_report: RoundReport | None = None
+        #: Real sites, which take the place of the agents' envs while the model is served.
+        self.remote_sites: RemoteSites | None = None
         self.method = method
         if sources:
             self._connect(env, sources)
@@ -333,12 +336,16 @@ class FederatedAlgorithm(BaseAlgorithm):
         else:
             normalizers.switch_off(normalizer)
 
+    def _agents_environment(self) -> Environment:
+        if self.remote_sites is not None:
+            raise ValueError("The agents' envs are at real sites: each does this with the model that join gives it")
+        self.environment.follow_changes()
+        return self.environment
+
     def evaluate_sites(self, n_episodes: int = 10, seed: int = 0) -> np.ndarray:
         """Each agent's mean test return in its own env, played at its site. NaN for a site whose env fails."""
-        self.environment.follow_changes()
-        return evaluate_sites(
-            self.policy, self.environment.sites.sources, n_episodes, seed, getattr(self, "horizon", None)
-        )
+        sources = self._agents_environment().sites.sources
+        return evaluate_sites(self.policy, sources, n_episodes, seed, getattr(self, "horizon", None))
 
     def personalize(
         self, n_rounds: int | None = None, *, n_episodes: int = 20, agents: Iterable[int] | None = None
@@ -355,8 +362,7 @@ class FederatedAlgorithm(BaseAlgorithm):
         wanted = sorted(group_of) if agents is None else list(agents)
         if len(set(wanted) & group_of.keys()) != len(wanted):
             raise ValueError(f"agents={wanted} must list different agent ids from 0 to {self.n_agents - 1}")
-        environment = self.environment
-        environment.follow_changes()
+        environment = self._agents_environment()
         shared = [
             Broadcast(0, index, (), learner.parameters(), learner.constants(), scaling=learner.scaling()[0])
             for index, learner in enumerate(self.learners)
@@ -397,7 +403,7 @@ class FederatedAlgorithm(BaseAlgorithm):
         """
         if total_timesteps is not None and not 0 <= total_timesteps < np.inf:
             raise ValueError(f"total_timesteps={total_timesteps} must be finite, and at least 0")
-        self.environment.follow_changes()
+        self._follow_env_changes()
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = 0
             self.ep_info_buffer = None
@@ -418,7 +424,7 @@ class FederatedAlgorithm(BaseAlgorithm):
 
         :param new_budget: Go on until the run as a whole has `n_rounds` rounds, or the config's ``n_timesteps``.
         """
-        self.environment.follow_changes()
+        self._follow_env_changes()
         if new_budget or not self.server.groups[0].budget.is_planned:
             self._plan(None, from_start=True)
         self._open_logs()
@@ -442,16 +448,20 @@ class FederatedAlgorithm(BaseAlgorithm):
         hooks = [key for module in modules for key in (*module._forward_hooks, *module._forward_pre_hooks)]
         return [parameter.requires_grad for parameter in self.policy.parameters()], hooks
 
+    def _follow_env_changes(self) -> None:
+        if self.remote_sites is None or self._environment is not None:
+            self.environment.follow_changes()
+
     def _follow_policy_changes(self) -> None:
         structure = self._policy_structure()
         if structure[0] != self._structure[0]:
             raise ValueError("Which parameters learn is fixed at construction: freeze them in the policy's __init__")
-        if structure != self._structure:
+        if structure != self._structure and self.remote_sites is None:
             self.environment.update(self.server.seed)
             self._structure = structure
 
     def _train(self, given: MaybeCallback, log_interval: int | None, bar: bool) -> Self:
-        server, environment, budget = self.server, self.environment, self.server.groups[0].budget
+        server, budget = self.server, self.server.groups[0].budget
         self._follow_policy_changes()
         server.discard_round()
         callback: BaseCallback = self._init_callback(given)
@@ -468,10 +478,9 @@ class FederatedAlgorithm(BaseAlgorithm):
                 while going and not server.is_done:
                     callback.on_rollout_start()
                     if given is not None:
-                        environment = self.environment
-                        environment.follow_changes()
+                        self._follow_env_changes()
                     previous_steps = self.num_timesteps
-                    report = self._run_round(environment)
+                    report = self._run_round() if self.remote_sites is None else self._run_remotely(self.remote_sites)
                     self._log_round(report, log_interval)
                     if given is not None or bar:
                         going = callbacks.after_round(callback, self, report, previous_steps)
@@ -480,8 +489,8 @@ class FederatedAlgorithm(BaseAlgorithm):
             callback.on_training_end()
         return self
 
-    def _run_round(self, environment: Environment) -> RoundReport:
-        server = self.server
+    def _run_round(self) -> RoundReport:
+        server, environment = self.server, self.environment
         jobs = [Job(sent, sent.agents, server.adversary.poisons(sent.round)) for sent in server.broadcast()]
         replies = environment.sites.exchange(jobs, server.note_fault)
         with interrupts.postponed():
@@ -491,6 +500,18 @@ class FederatedAlgorithm(BaseAlgorithm):
             environment.sites.confirm(replies)
             # Our own programs have counted these steps, so they are real even where they are not plausible.
             self.num_timesteps += sum(int(group.claimed_steps.sum()) + group.step.n_steps for group in report.groups)
+        return report
+
+    def _run_remotely(self, sites: RemoteSites) -> RoundReport:
+        for reply in sites.exchange(self.server.broadcast()):
+            self.server.submit(reply)
+        return self._finish_claimed_round()
+
+    def _finish_claimed_round(self) -> RoundReport:
+        """Others have counted the steps, so only those that are plausible count."""
+        with interrupts.postponed():
+            report = self._finish_round()
+            self.num_timesteps += sum(group.n_steps for group in report.groups)
         return report
 
     def _finish_round(self) -> RoundReport:
@@ -557,9 +578,8 @@ class FederatedAlgorithm(BaseAlgorithm):
         self._prepare_round()
         if self._environment is not None:
             self._environment.follow_changes()
-        with one_thread(), interrupts.postponed():
-            report = self._finish_round()
-            self.num_timesteps += sum(group.n_steps for group in report.groups)
+        with one_thread():
+            report = self._finish_claimed_round()
         if not self._custom_logger:
             self._logger = self.run_log.open(self.settings.tensorboard_log, self.verbose)
         self._log_round(report, 1)

@@ -53,6 +53,21 @@ class Group:
         #: Whether any aggregate has been other than zero.
         self.has_moved = False
 
+    def seat(self, agent: int) -> None:
+        """Forget whoever had this id, or add the ids up to it. The rule starts afresh: its state is its own affair."""
+        agents = self.agents if agent in self.agents else np.arange(agent + 1)
+        self.pipeline.check(n := len(agents))
+        stay = np.flatnonzero(self.agents != agent)
+        records, trust = Records(n, self._workload.expected_steps), Trust(n)
+        records.rows = np.zeros((n, self.records.rows.shape[1]))
+        statistics = ObservationStatistics(n, self.learner)
+        statistics.scaling = self.statistics.scaling
+        for new, old in ((records, self.records), (trust, self.trust), (statistics, self.statistics)):
+            for name in old.state_dict().keys() - {"scaling"}:
+                getattr(new, name)[stay] = getattr(old, name)[stay]
+        self.agents, self.records, self.trust, self.statistics = agents, records, trust, statistics
+        self.places, self.rule_states = {agent: place for place, agent in enumerate(agents.tolist())}, []
+
     def broadcast(self, seed: int) -> Broadcast:
         workload, agents = self._workload, self.agents
         size, most = workload.batch_size

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import logging
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,13 +123,27 @@ class Server:
             verdict = "unexpected"
         elif (verdict := inbox.submit(reply)) == "accepted":
             return verdict
-        current.rejected[verdict] += 1
-        self.counts[verdict] += 1
+        self.note_rejected({verdict: 1})
         return verdict
 
-    def note_fault(self, fault: Fault) -> None:
+    def note_rejected(self, verdicts: Mapping[str, int]) -> None:
+        self._current().rejected.update(verdicts)
+        self.counts.update(verdicts)
+
+    def note_back(self, agents: Collection[int]) -> None:
+        """These agents are not invited to this round, but are known to be there."""
+        for group in self.groups if agents else []:
+            group.records.down[np.isin(group.agents, list(agents))] = False
+
+    def seat(self, agent: int) -> None:
+        """Give an id to a newcomer, of whom nothing is known. Only a single group can take ids beyond its last."""
+        group = self.groups[self._group_of.get(agent, 0)]
+        group.seat(agent)
+        self._group_of |= dict.fromkeys(group.agents.tolist(), group.index)
+
+    def note_fault(self, fault: Fault, consequence: str = "It is left out of this round and restarted") -> None:
         """Take note that an agent will not reply, and raise at once if too many will not."""
-        self._record(fault, "It is left out of this round and restarted")
+        self._record(fault, consequence)
         self._require_majority([fault.agent for fault in self._current().faults])
 
     def _record(self, fault: Fault, consequence: str) -> None:

@@ -28,6 +28,8 @@ class Job(NamedTuple):
     broadcast: Broadcast
     agents: tuple[int, ...]
     poisons: Mapping[int, Poison]
+    #: `Method.site_key`, for a site that is not told the seed.
+    key: int | None = None
 
 
 class NeedsOwnProcessError(Exception):
@@ -114,6 +116,11 @@ class Method(ABC):
     def momentum(self, round_: int) -> float:
         """The agents' beta."""
 
+    @staticmethod
+    @abstractmethod
+    def site_key(seed: int, agent: int, round_: int) -> int:
+        """All that an agent's random draws in a round take from the seed."""
+
     @abstractmethod
     def make_program(self, sources: Mapping[int, EnvSource], seed: int, rewards: RewardScaling = None) -> Program:
         """The program of the agents with these envs. Raises ValueError for envs that it cannot use."""
@@ -140,7 +147,7 @@ def blocks(job: Job, most: int, multiple_of: int = 1) -> list[Job]:
     """Split a job evenly into blocks of at most `most` agents."""
     n = len(job.agents)
     count = min(n, -(-n // (most * multiple_of)) * multiple_of)
-    return [Job(job.broadcast, job.agents[i * n // count : (i + 1) * n // count], job.poisons) for i in range(count)]
+    return [job._replace(agents=job.agents[i * n // count : (i + 1) * n // count]) for i in range(count)]
 
 
 def fault(agent: int, error: BaseException) -> Fault:

@@ -14,6 +14,10 @@ from sb3_frl.rollouts.episodes import Engine, EnvError, Episodes
 from sb3_frl.rollouts.estimators import Estimator
 
 
+def episodes_key(seed: int, round_: int, purpose: str = "episodes") -> int:
+    return rng.key(seed, purpose, round_)
+
+
 class GradientProgram(Program):
     """:param make_engine: Called once in each process that runs the program.
 
@@ -54,7 +58,7 @@ class GradientProgram(Program):
         self.engine.warm_up()
 
     def weighted_episodes(self, job: Job, purpose: str = "episodes") -> Episodes:
-        key = rng.key(self.seed, purpose, job.broadcast.round)
+        key = episodes_key(self.seed, job.broadcast.round, purpose) if job.key is None else job.key
         episodes = self.engine.play(job.broadcast, job.agents, key, job.poisons, Scaling.of(job.broadcast))
         if job.poisons:
             _poison_rewards(episodes, job.poisons, key)

@@ -17,7 +17,7 @@ from sb3_frl.federation.group import Workload
 from sb3_frl.federation.messages import Broadcast
 from sb3_frl.methods.base import Method, RewardScaling
 from sb3_frl.methods.learners import AveragingLearner
-from sb3_frl.methods.training_program import Recipe, TrainingProgram, TrainingServerAgent
+from sb3_frl.methods.training_program import Recipe, TrainingProgram, TrainingServerAgent, site_seed
 from sb3_frl.policies.isolation import seeded
 from sb3_frl.policies.spaces import first_value
 from sb3_frl.registry import check_keys, unknown
@@ -48,6 +48,7 @@ def algorithm_arguments(algorithm: type[BaseAlgorithm]) -> set[str]:
 class LocalTraining(Method):
     settings: FederatedSettings
     read_by_sites = ("seed", "learning_rate")
+    site_key = staticmethod(site_seed)
 
     def __init__(
         self, settings: FederatedSettings, policy: object, observation_space: gym.Space, action_space: gym.Space
@@ -119,7 +120,7 @@ class LocalTraining(Method):
                     f"A site's learner cannot step this {type(source.env).__name__}: give each site one env, as a "
                     "factory with Gymnasium's wrappers, and use envs_per_site for more"
                 )
-            if unique.count(source) > 1 or (source.behaviour.exclusive and sources.keys() - {0}):
+            if unique.count(source) > 1 or (source.behaviour.exclusive and len(sources) > 1):
                 raise ValueError(
                     f"Each learner needs an env of its own, but this one cannot be copied, because "
                     f"{source.why_no_copies}: pass a factory, or a list with one factory for each agent"

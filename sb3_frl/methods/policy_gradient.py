@@ -18,7 +18,7 @@ from sb3_frl.federation.adversary import make_attack
 from sb3_frl.federation.group import Workload
 from sb3_frl.federation.steps import SERVER_STEPS, Scsg
 from sb3_frl.methods.base import Method, RewardScaling, normalize
-from sb3_frl.methods.gradient_program import GradientProgram, GradientServerAgent
+from sb3_frl.methods.gradient_program import GradientProgram, GradientServerAgent, episodes_key
 from sb3_frl.methods.learners import GradientLearner, copy_of
 from sb3_frl.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_frl.policies.isolation import seeded
@@ -95,6 +95,10 @@ class PolicyGradient(Method):
         if self.settings.momentum is not None or self._filters_as_fan:
             return self.settings.momentum or 0.0
         return default_momentum(round_ if self.settings.learning_rate is None else 0)
+
+    @staticmethod
+    def site_key(seed: int, agent: int, round_: int) -> int:
+        return episodes_key(seed, round_)
 
     def _make_policy(self) -> ActorCriticPolicy:
         arguments = copy.deepcopy(self.settings.policy_kwargs or {})

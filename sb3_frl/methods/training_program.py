@@ -35,6 +35,10 @@ from sb3_frl.sources.base import EnvSource
 from sb3_frl.sources.factory import close_quietly
 
 
+def site_seed(seed: int, agent: int, round_: int) -> int:
+    return rng.seed(seed, "site", agent, round_)
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How to build a site's learner."""
@@ -167,7 +171,7 @@ class TrainingProgram(Program):
 
     def work(self, job: Job) -> list[Reply | Fault]:
         (agent,), broadcast = job.agents, job.broadcast
-        seed = rng.seed(self.seed, "site", agent, broadcast.round)
+        seed = site_seed(self.seed, agent, broadcast.round) if job.key is None else job.key
         try:
             self._check_room(agent)
             with seeded(seed):

@@ -8,6 +8,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor
 
 from sb3_frl.attacks.poison import Poison
+from sb3_frl.errors import AgentError
 from sb3_frl.federation.messages import Broadcast, Fault, Reply
 from sb3_frl.methods.base import Job, Method, NeedsOwnProcessError, Program, RewardScaling
 from sb3_frl.policies.isolation import one_thread
@@ -101,8 +102,8 @@ class Sites:
             returns, lengths = np.concatenate([(reply.returns, reply.lengths) for reply in own], axis=1)
             monitors.record(monitor, returns[lengths > 0], lengths[lengths > 0].astype(np.int64))
 
-    def reply(self, broadcast: Broadcast, agent: int, poisons: Mapping[int, Poison]) -> Reply:
-        """Do one agent's work in this process, for a broadcast that came from elsewhere."""
+    def reply(self, broadcast: Broadcast, agent: int, poisons: Mapping[int, Poison], key: int | None = None) -> Reply:
+        """Do one agent's work in this process, for a broadcast that came from elsewhere. `key` is as in a `Job`."""
         if agent not in self.sources:
             raise ValueError(f"agent={agent} must be an id from {min(self.sources)} to {max(self.sources)}")
         if broadcast.batch_size not in range(1, self._method.workload.batch_size[1] + 1):
@@ -115,11 +116,11 @@ class Sites:
                 raise ValueError(f"The broadcast's {name} have shape {vectors[name].shape}, but this model's {shape}")
         try:
             with one_thread():
-                (result,) = self.program.work(Job(broadcast._replace(**vectors), (agent,), poisons))  # type: ignore[arg-type]
+                (result,) = self.program.work(Job(broadcast._replace(**vectors), (agent,), poisons, key))  # type: ignore[arg-type]
         except NeedsOwnProcessError:
             raise ValueError("Two of these envs in one process disturb each other: give each agent its own") from None
         if isinstance(result, Fault):
-            raise RuntimeError(f"Agent {agent} {result.cause}\n{result.traceback}")
+            raise AgentError(f"Agent {agent} {result.cause}\n{result.traceback}", result.cause)
         (reply,) = self.momentum.blend([result])
         self.confirm([reply])
         return reply._replace(update=reply.update.copy())

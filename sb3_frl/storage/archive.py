@@ -21,6 +21,8 @@ from sb3_frl.storage.files import write_atomically
 from sb3_frl.version import VERSION
 
 FORMAT_VERSION = 2
+#: The memory that a layer costs even if it is empty.
+_LAYER_BYTES = 1_000
 
 File = str | os.PathLike | io.BufferedIOBase
 
@@ -83,23 +85,27 @@ def _load_tensors(content: bytes) -> object:
     return loaded
 
 
+def networks_within(tensors: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Refuse to build networks that are far larger than the tensors which are to fill them."""
+    storages = [tensor.untyped_storage() for tensor in _tensors_in(tensors)]
+    stored = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    refusal = "The saved networks do not fit: the settings describe far larger ones, and cannot change on loading"
+    return parameters_within(sum(stored.values()) + _LAYER_BYTES * len(storages), refusal)
+
+
 @contextlib.contextmanager
-def networks_within(tensors: Mapping[str, Any]) -> Iterator[None]:
-    """Refuse to build networks that are far larger than the tensors which are to fill them.
+def parameters_within(n_bytes: int, refusal: str) -> Iterator[None]:
+    """Refuse to build networks that take far more than this.
 
     Torch registers a parameter before it writes to it, so no memory has been touched by then.
     """
-    storages = [tensor.untyped_storage() for tensor in _tensors_in(tensors)]
-    stored = {storage.data_ptr(): storage.nbytes() for storage in storages}
-    # Constructors also build layers that they throw away, such as SB3's critic. A layer costs memory even if empty.
-    overhead, thread = 1_000, threading.get_ident()
-    left = 4 * (sum(stored.values()) + overhead * len(storages)) + 1_000_000
-    refusal = "The saved networks do not fit: the settings describe far larger ones, and cannot change on loading"
+    # Constructors also build layers that they throw away, such as SB3's critic.
+    left, thread = 4 * n_bytes + 1_000_000, threading.get_ident()
 
     def count(_module: th.nn.Module, _name: str, parameter: th.nn.Parameter | None) -> None:
         nonlocal left
         if parameter is not None and threading.get_ident() == thread:
-            left -= parameter.nbytes + overhead
+            left -= parameter.nbytes + _LAYER_BYTES
             if left < 0:
                 raise ValueError(refusal)
 
