@@ -1,5 +1,8 @@
 """The ``sb3-frl`` command. Heavy imports wait until a command runs, so that ``--help`` is quick."""
 
+import contextlib
+import logging
+import math
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +18,11 @@ app = typer.Typer(
 )
 
 Progress = Annotated[bool, typer.Option(help="Show a progress bar.")]
+Config = Annotated[str | None, typer.Option("--config", "-c", help="A config file, or a shipped one's name.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", "-s", metavar="KEY=VALUE", help="Change a setting, such as attack=trim.")
+]
+ServerFolder = Annotated[Path, typer.Argument(help="The server's folder.")]
 Imports = Annotated[
     list[str] | None,
     typer.Option("--import", metavar="MODULE", help="Import a module that registers envs, rules or attacks."),
@@ -36,13 +44,8 @@ def _import(modules: list[str] | None, env: str | None = None) -> tuple[list[str
 @app.command()
 def train(
     env: Annotated[str | None, typer.Argument(help="A Gymnasium id. Not needed with --resume.")] = None,
-    config: Annotated[
-        str | None, typer.Option("--config", "-c", help="A config file, or a shipped one's name.")
-    ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", "-s", metavar="KEY=VALUE", help="Change a setting, such as attack=trim."),
-    ] = None,
+    config: Config = None,
+    overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The run's folder. [default: runs/ENV_N]")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the model in --out.")] = False,
     checkpoint_every: Annotated[float, typer.Option(min=0, help="Seconds between checkpoints.")] = 30.0,
@@ -129,6 +132,119 @@ def report(folder: Annotated[Path, typer.Argument(help="A sweep's folder.")]) ->
     from sb3_frl.experiments.report import report as write
 
     print(f"Wrote {write(folder)}")
+
+
+@app.command()
+def serve(
+    env: Annotated[str, typer.Argument(help="A Gymnasium id or MODULE:FUNCTION, for the spaces.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The server's folder. A run in it is carried on.")],
+    sites: Annotated[int | None, typer.Option(min=1, help="The number of sites to invite.")] = None,
+    config: Config = None,
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="The interface to listen on: 0.0.0.0 for all.")] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="0 for a free one. [default: the folder's last, or 8443]")
+    ] = None,
+    address: Annotated[str | None, typer.Option(help="The server's name as the sites know it.")] = None,
+    certificate: Annotated[Path | None, typer.Option(help="A PEM file. [default: the server makes its own]")] = None,
+    key: Annotated[Path | None, typer.Option(help="The certificate's key, as a PEM file.")] = None,
+    linger: Annotated[float, typer.Option(min=0, help="Seconds to wait at the end for absent sites.")] = 30.0,
+    tensorboard: Annotated[bool, typer.Option(help="Write TensorBoard logs to the folder.")] = True,
+    progress: Annotated[bool, typer.Option(help="Show the sites as they work.")] = True,
+    allow_pickle: AllowPickle = False,
+    modules: Imports = None,
+) -> None:
+    """Train with real sites over HTTPS. Writes OUT/invitations/, one file for each site, and OUT/model.zip."""
+    from sb3_frl import network
+    from sb3_frl.experiments import single
+    from sb3_frl.network import commands, terminal
+
+    _import(modules, env)
+    with commands.open_run(out, env, sites, config, single.parse_overrides(overrides or []), allow_pickle) as training:
+        model = training.model
+        if tensorboard and model.tensorboard_log is None:
+            model.tensorboard_log = str(out)
+        with network.serve(
+            model, out, host=host, port=port, address=address, certificate=certificate, key=key, linger=linger
+        ) as service:
+            commands.invite_up_to(out, sites or 0)
+            print(f"Serving at {service.address}. Give each site one file from {service.invitations[0].parent}")
+            print(f"That is also the status page: any user name, the password in {service.operator_secret}", flush=True)
+            with terminal.watching(service.status) if progress else contextlib.nullcontext():
+                finished = single.train(training, math.inf, progress_bar=False)
+            if not finished:
+                print(f"Interrupted after round {model.num_rounds}. The same command carries on", file=sys.stderr)
+                raise typer.Exit(130)
+            print(f"Saved {training.path} after {model.num_rounds} rounds. Handing it to the sites", flush=True)
+
+
+@app.command()
+def join(
+    invitation: Annotated[Path, typer.Argument(help="This site's file from the server's invitations folder.")],
+    env: Annotated[str, typer.Option(help="A Gymnasium id, or MODULE:FUNCTION that returns an env.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The site's folder. A run in it is carried on.")],
+    env_kwargs: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="An argument of the env, such as g=9.8.")
+    ] = None,
+    name: Annotated[str, typer.Option(help="What the operator sees beside this site's id.")] = "",
+    address: Annotated[str | None, typer.Option(help="https://HOST:PORT. [default: the invitation's]")] = None,
+    max_parameters: Annotated[int | None, typer.Option(help="The largest model to accept.")] = None,
+    max_steps: Annotated[int | None, typer.Option(help="The most env steps in a round to accept.")] = None,
+    max_buffer_bytes: Annotated[int | None, typer.Option(help="The most memory for observations to accept.")] = None,
+    share_errors: Annotated[
+        bool, typer.Option("--share-errors", help="Tell the server an error's text, and not only its type.")
+    ] = False,
+    patience: Annotated[float, typer.Option(min=0, help="Give up after so many seconds with no server.")] = math.inf,
+    personalize: Annotated[
+        bool, typer.Option("--personalize", help="Then tune the model on this env, and save OUT/personal.pt.")
+    ] = False,
+    device: str = "auto",
+    modules: Imports = None,
+) -> None:
+    """Train as one site of a server, in your own env, and save the finished model as OUT/model.zip."""
+    from sb3_frl import network, registry
+    from sb3_frl.experiments import single
+    from sb3_frl.network import commands
+
+    _import(modules, env)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("sb3_frl.site").setLevel(logging.INFO)
+    most = {"max_parameters": max_parameters, "max_steps": max_steps, "max_buffer_bytes": max_buffer_bytes}
+    model = network.join(
+        invitation,
+        commands.site_env(env, single.parse_overrides(env_kwargs or [])),
+        out,
+        name=name,
+        address=address,
+        limits=registry.build(network.Limits, {limit: value for limit, value in most.items() if value is not None}),
+        share_errors=share_errors,
+        patience=patience,
+        device=device,
+    )
+    print(f"Saved {out / single.MODEL} after {model.num_rounds} rounds")
+    if personalize:
+        (policy,) = model.personalize(agents=[0])
+        policy.save(str(out / "personal.pt"))
+        kept, shared, tuned = policy.personalization  # type: ignore[misc]
+        choice = "tuned" if kept else "shared"
+        print(f"Test reward: {shared:.1f} shared, {tuned:.1f} tuned. Saved the {choice} one as {out / 'personal.pt'}")
+
+
+@app.command()
+def invite(folder: ServerFolder) -> None:
+    """Invite one more site, also during a run. It takes the place of a revoked one, if there is any."""
+    from sb3_frl import network
+
+    print(f"Wrote {network.invite(folder)}")
+
+
+@app.command()
+def revoke(folder: ServerFolder, agent: Annotated[int, typer.Argument(help="The site's agent id.")]) -> None:
+    """Refuse a site's secret from now on, also during a run."""
+    from sb3_frl import network
+
+    network.revoke(folder, agent)
+    print(f"Agent {agent} is revoked")
 
 
 @app.command("list")
