@@ -5,7 +5,6 @@ import functools
 import inspect
 import os
 import secrets
-import time
 import weakref
 from abc import abstractmethod
 from collections import Counter, deque
@@ -15,7 +14,6 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -23,37 +21,36 @@ from stable_baselines3.common.utils import check_for_correct_spaces, get_system_
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_frl import registry
-from sb3_frl.algorithms import callbacks, configs, entries, interrupts, saving
+from sb3_frl.algorithms import configs, entries, logs, saving, training
 from sb3_frl.algorithms.assembly import make_server
 from sb3_frl.algorithms.environment import (
     NO_ENV,
     SERVER_ENV_NOT_SAVED,
     Environment,
-    LazyServerAgent,
     fixed_statistics,
+    implied_by,
+    match_statistics,
     policy_spaces,
     sources_for,
 )
 from sb3_frl.algorithms.evaluation import evaluate_sites
-from sb3_frl.algorithms.logs import RunLog, warn_of_trouble
-from sb3_frl.algorithms.personalization import personal_policies
+from sb3_frl.algorithms.logs import RunLog
+from sb3_frl.algorithms.personalization import personalize
 from sb3_frl.algorithms.recipes import EnvRecipe
 from sb3_frl.algorithms.remote import RemoteSites
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.federation.budget import Budget
-from sb3_frl.federation.health import AgentHealth, health_of, health_tags
+from sb3_frl.federation.health import AgentHealth, health_of
 from sb3_frl.federation.messages import Broadcast, Fault, Reply
 from sb3_frl.federation.report import RoundReport
 from sb3_frl.frozen import frozen
-from sb3_frl.kernels import threads
-from sb3_frl.methods.base import Job, Method
+from sb3_frl.methods.base import Method
 from sb3_frl.policies.isolation import one_thread
 from sb3_frl.policies.normalization import for_raw_observations
 from sb3_frl.policies.spaces import check_actions, check_observations
 from sb3_frl.settings import Mark, Settings, make_settings, marked
 from sb3_frl.sites.momentum import Momentum
-from sb3_frl.sites.personal import Tuner
-from sb3_frl.sources import count_sites, normalizers
+from sb3_frl.sources import normalizers
 from sb3_frl.sources.base import EnvLike, EnvSource, SpacesOnly
 from sb3_frl.storage import archive
 from sb3_frl.storage.literals import interpret
@@ -82,19 +79,8 @@ class FederatedAlgorithm(BaseAlgorithm):
     method_class: ClassVar[Callable[..., Method]]
 
     def __init__(self, policy: object, env: EnvLike, **arguments: Any) -> None:
-        n_sites, statistics = count_sites(env), fixed_statistics(env)
-        if isinstance(env, list | tuple) and arguments["n_agents"] not in (None, n_sites):
-            raise ValueError(f"The list of {n_sites} envs sets n_agents: give one env for each agent, or one for all")
-        if arguments["n_agents"] is None:
-            arguments["n_agents"] = n_sites
-        if normalizers.observation_normalizer(env):
-            wanted = interpret("normalize_observations", arguments["normalize_observations"])
-            if wanted is False and statistics is None:
-                raise ValueError(
-                    "A VecNormalize hands its job to the policy, but normalize_observations is False: leave one out"
-                )
-            arguments["normalize_observations"] = statistics is None if wanted is None else wanted
-        settings = make_settings(self.settings_class, arguments)
+        statistics = fixed_statistics(env)
+        settings = make_settings(self.settings_class, implied_by(env, arguments))
         sources = [] if isinstance(env, SpacesOnly) else sources_for(env, settings, None)
         first = env if isinstance(env, SpacesOnly) else sources[0].info
         check_observations(first.observation_space, policy)
@@ -117,7 +103,7 @@ class FederatedAlgorithm(BaseAlgorithm):
         self.observation_space, self.action_space, self.n_envs = method.observation_space, method.action_space, 1
         self.policy = EnsembleVotingPolicy(self.policies, settings.vote) if settings.n_groups > 1 else self.policies[0]
         self.server, self.agent_momentum, self.run_log = server, Momentum(method.momentum), RunLog(type(self).__name__)
-        self.policy_argument, self._structure = policy, self._policy_structure()
+        self.policy_argument, self._structure = policy, training.policy_structure(self)
         self.fixed_statistics = statistics
         #: How to build the env again, if it came from an id or a config.
         self.env_recipe: EnvRecipe | None = None
@@ -294,20 +280,7 @@ class FederatedAlgorithm(BaseAlgorithm):
 
     def set_env(self, env: EnvLike, force_reset: bool = True) -> None:
         """Train on other envs from now on. `env` takes all the forms that the constructor takes."""
-        normalizer = normalizers.observation_normalizer(env)
-        if normalizer and self.fixed_statistics and not normalizers.has_statistics(normalizer):
-            self.fixed_statistics.copy_to(normalizer)
-        elif normalizer and not self.fixed_statistics and (fixed_statistics(env) or not self.normalizes):
-            raise ValueError("This model was trained on raw observations: pass the env without its VecNormalize")
-        elif (
-            (given := fixed_statistics(env)) and self.fixed_statistics and not self.fixed_statistics.is_close_to(given)
-        ):
-            raise ValueError(
-                "This VecNormalize has other statistics than the model was trained with: "
-                "pass the one from training, or a new one, which gets the model's"
-            )
-        elif isinstance(env, VecEnv) and self.fixed_statistics and not normalizer:
-            raise ValueError("This model was trained under a VecNormalize: wrap the VecEnv in a new one")
+        match_statistics(env, self.fixed_statistics, self.normalizes)
         sources = sources_for(env, self.settings, self.fixed_statistics)
         check_for_correct_spaces(SpacesOnly(*policy_spaces(env, sources)), self.observation_space, self.action_space)
         self._connect(env, sources)
@@ -358,23 +331,7 @@ class FederatedAlgorithm(BaseAlgorithm):
         :param n_episodes: Test episodes for each of the two policies.
         :param agents: The ids to do this for; all by default.
         """
-        group_of = {agent: index for index, members in enumerate(self.groups) for agent in members}
-        wanted = sorted(group_of) if agents is None else list(agents)
-        if len(set(wanted) & group_of.keys()) != len(wanted):
-            raise ValueError(f"agents={wanted} must list different agent ids from 0 to {self.n_agents - 1}")
-        environment = self._agents_environment()
-        shared = [
-            Broadcast(0, index, (), learner.parameters(), learner.constants(), scaling=learner.scaling()[0])
-            for index, learner in enumerate(self.learners)
-        ]
-        n_rounds = min(max(self.num_rounds, 10), 100) if n_rounds is None else n_rounds
-        tuner = Tuner(self.method, shared, self.server.seed, n_rounds, n_episodes, environment.rewards)
-        policies = personal_policies(
-            tuner, {agent: group_of[agent] for agent in wanted}, environment.sites, self.settings
-        )
-        for policy in policies:
-            vars(policy)["fixed_statistics"] = self.fixed_statistics
-        return policies
+        return personalize(self, self._agents_environment(), n_rounds, n_episodes, agents)
 
     def close(self) -> None:
         """Stop the workers and close the copies of the envs. Training starts them again."""
@@ -403,15 +360,16 @@ class FederatedAlgorithm(BaseAlgorithm):
         """
         if total_timesteps is not None and not 0 <= total_timesteps < np.inf:
             raise ValueError(f"total_timesteps={total_timesteps} must be finite, and at least 0")
-        self._follow_env_changes()
+        training.follow_env_changes(self)
         if reset_num_timesteps:
             self.num_timesteps = self._episode_num = 0
             self.ep_info_buffer = None
             for group in self.server.groups:
                 group.budget = Budget()
-        self._plan(total_timesteps, from_start=False)
-        self._open_logs(tb_log_name, reset_num_timesteps)
-        return self._train(callback, log_interval, progress_bar)
+        training.plan(self, total_timesteps, from_start=False)
+        logs.open_logs(self, tb_log_name, reset_num_timesteps)
+        training.train(self, callback, log_interval, progress_bar)
+        return self
 
     def resume(
         self,
@@ -424,140 +382,22 @@ class FederatedAlgorithm(BaseAlgorithm):
 
         :param new_budget: Go on until the run as a whole has `n_rounds` rounds, or the config's ``n_timesteps``.
         """
-        self._follow_env_changes()
+        training.follow_env_changes(self)
         if new_budget or not self.server.groups[0].budget.is_planned:
-            self._plan(None, from_start=True)
-        self._open_logs()
-        return self._train(callback, log_interval, progress_bar)
-
-    def _plan(self, total_timesteps: int | None, *, from_start: bool) -> None:
-        steps = self.default_timesteps if total_timesteps is None else int(total_timesteps)
-        for group in self.server.groups:
-            group.budget.plan(self.settings.n_rounds, steps, from_start=from_start)
-
-    def _open_logs(self, name: str | None = None, new: bool = False) -> None:
-        self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
-        if self.ep_info_buffer is None:
-            self.ep_info_buffer = deque(maxlen=self._stats_window_size)
-            self.ep_success_buffer = deque(maxlen=self._stats_window_size)
-        if not self._custom_logger:
-            self._logger = self.run_log.open(self.settings.tensorboard_log, self.verbose, name, new)
-
-    def _policy_structure(self) -> tuple[list[bool], list[int]]:
-        modules = list(self.policy.modules())
-        hooks = [key for module in modules for key in (*module._forward_hooks, *module._forward_pre_hooks)]
-        return [parameter.requires_grad for parameter in self.policy.parameters()], hooks
-
-    def _follow_env_changes(self) -> None:
-        if self.remote_sites is None or self._environment is not None:
-            self.environment.follow_changes()
-
-    def _follow_policy_changes(self) -> None:
-        structure = self._policy_structure()
-        if structure[0] != self._structure[0]:
-            raise ValueError("Which parameters learn is fixed at construction: freeze them in the policy's __init__")
-        if structure != self._structure and self.remote_sites is None:
-            self.environment.update(self.server.seed)
-            self._structure = structure
-
-    def _train(self, given: MaybeCallback, log_interval: int | None, bar: bool) -> Self:
-        server, budget = self.server, self.server.groups[0].budget
-        self._follow_policy_changes()
-        server.discard_round()
-        callback: BaseCallback = self._init_callback(given)
-        if bar:
-            rounds = budget.rounds and callbacks.RoundBar(budget.rounds - budget.rounds_done)
-            callback = self._init_callback(CallbackList([callback, rounds or ProgressBarCallback()]))
-        self._total_timesteps = self.num_timesteps + round(budget.steps - budget.steps_done if budget.steps else 0)
-        callback.on_training_start(
-            {"self": self, "total_timesteps": self._total_timesteps, "tb_log_name": self.run_log.name}, globals()
-        )
-        try:
-            with one_thread():
-                going = True
-                while going and not server.is_done:
-                    callback.on_rollout_start()
-                    if given is not None:
-                        self._follow_env_changes()
-                    previous_steps = self.num_timesteps
-                    report = self._run_round() if self.remote_sites is None else self._run_remotely(self.remote_sites)
-                    self._log_round(report, log_interval)
-                    if given is not None or bar:
-                        going = callbacks.after_round(callback, self, report, previous_steps)
-        finally:
-            server.discard_round()
-            callback.on_training_end()
+            training.plan(self, None, from_start=True)
+        logs.open_logs(self)
+        training.train(self, callback, log_interval, progress_bar)
         return self
-
-    def _run_round(self) -> RoundReport:
-        server, environment = self.server, self.environment
-        jobs = [Job(sent, sent.agents, server.adversary.poisons(sent.round)) for sent in server.broadcast()]
-        replies = environment.sites.exchange(jobs, server.note_fault)
-        with interrupts.postponed():
-            for reply in replies:
-                server.submit(reply)
-            report = self._finish_round()
-            environment.sites.confirm(replies)
-            # Our own programs have counted these steps, so they are real even where they are not plausible.
-            self.num_timesteps += sum(int(group.claimed_steps.sum()) + group.step.n_steps for group in report.groups)
-        return report
-
-    def _run_remotely(self, sites: RemoteSites) -> RoundReport:
-        for reply in sites.exchange(self.server.broadcast()):
-            self.server.submit(reply)
-        return self._finish_claimed_round()
-
-    def _finish_claimed_round(self) -> RoundReport:
-        """Others have counted the steps, so only those that are plausible count."""
-        with interrupts.postponed():
-            report = self._finish_round()
-            self.num_timesteps += sum(group.n_steps for group in report.groups)
-        return report
-
-    def _finish_round(self) -> RoundReport:
-        with threads.allowed(self.settings.n_workers or threads.n_cores()):
-            report = self.server.finish_round(LazyServerAgent(lambda: self.environment.server_agent()))
-        self.last_report, self._current_progress_remaining = report, self.server.progress_remaining
-        self._n_updates += 1
-        return report
-
-    def _log_round(self, report: RoundReport, log_interval: int | None) -> None:
-        assert self.ep_info_buffer is not None
-        warn_of_trouble(report, self.server)
-        returns, lengths = report.episodes(only_typical=True)
-        stride = -(-len(returns) // self._stats_window_size) or 1  # a sample of all agents, not the last few
-        elapsed = (time.time_ns() - self.start_time) / 1e9
-        pairs = zip(returns[::stride].tolist(), lengths[::stride].tolist(), strict=True)
-        self.ep_info_buffer.extend([{"r": reward, "l": length, "t": elapsed} for reward, length in pairs])
-        if log_interval and self.num_rounds % log_interval == 0 and self.logger.output_formats:
-            self.dump_logs()
 
     def dump_logs(self) -> None:
         """Log the last round."""
-        elapsed = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
-        for tag, value in (self.last_report.tags(len(self.learners) > 1) if self.last_report else {}).items():
-            self.logger.record(tag, value, exclude="stdout" if tag.startswith("group_") else None)
-        for tag, value in health_tags(self.server.groups).items():
-            self.logger.record(tag, value, exclude=None if tag.startswith("health/") else ("stdout", "log"))
-        self.logger.record("time/rounds", self.num_rounds)
-        self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / elapsed))
-        self.logger.record("time/time_elapsed", int(elapsed), exclude="tensorboard")
-        self.logger.record("time/total_timesteps", int(self.num_timesteps), exclude="tensorboard")
-        self.logger.dump(int(self.num_timesteps))
+        logs.dump(self)
 
     # The same round, driven by hand.
 
-    def _prepare_round(self) -> None:
-        """Once the budget is spent, the next round begins a new one, as a call of ``learn()`` would."""
-        if self.server.is_done:
-            self._plan(None, from_start=False)
-            self._open_logs()
-        elif self.ep_info_buffer is None:
-            self._open_logs()
-
     def broadcast(self) -> list[Broadcast]:
         """Open the next round, unless it is open, and return what to send to each group's agents."""
-        self._prepare_round()
+        training.prepare_round(self)
         return [copy.deepcopy(sent) for sent in self.server.broadcast()]
 
     def reply(self, broadcast: Broadcast, agent: int) -> Reply:
@@ -567,7 +407,7 @@ class FederatedAlgorithm(BaseAlgorithm):
 
     def submit(self, reply: Reply) -> str:
         """Hand in a reply. Returns "accepted", or why not: "late", "unexpected", "duplicate" or "malformed"."""
-        self._prepare_round()
+        training.prepare_round(self)
         return self.server.submit(reply)
 
     def finish_round(self) -> dict[str, float]:
@@ -575,14 +415,14 @@ class FederatedAlgorithm(BaseAlgorithm):
 
         If too few have replied, this raises `TooFewAgentsError` and the round stays open.
         """
-        self._prepare_round()
+        training.prepare_round(self)
         if self._environment is not None:
             self._environment.follow_changes()
         with one_thread():
-            report = self._finish_claimed_round()
+            report = training.finish_claimed_round(self)
         if not self._custom_logger:
             self._logger = self.run_log.open(self.settings.tensorboard_log, self.verbose)
-        self._log_round(report, 1)
+        logs.log_round(self, report, 1)
         return report.tags(len(self.learners) > 1)
 
     # Files.

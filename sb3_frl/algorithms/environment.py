@@ -1,7 +1,8 @@
 """A model's envs: the agents' sites, the server's own env, and the VecEnv that SB3's tools ask for."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -20,6 +21,7 @@ from sb3_frl.sources.base import EnvLike, EnvSource, SpacesOnly
 from sb3_frl.sources.factory import RemoteSource
 from sb3_frl.sources.normalizers import FixedStatistics
 from sb3_frl.sources.view import SiteEnvs
+from sb3_frl.storage.literals import interpret
 from sb3_frl.transports.cluster import connect, run_at_site
 
 #: In a loaded model's settings: the server had an env of its own, and envs are not saved.
@@ -31,6 +33,40 @@ def sources_for(env: EnvLike, settings: Settings, statistics: FixedStatistics | 
     cluster, resources = settings.cluster, settings.resources
     remote = functools.partial(run_at_site, cluster, resources) if cluster and connect(cluster) else None
     return make_sources(env, settings.agent_count, statistics and statistics.wrap, remote)
+
+
+def implied_by(env: EnvLike, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The constructor's arguments, with those that the env settles."""
+    arguments = dict(arguments)
+    n_sites, statistics = count_sites(env), fixed_statistics(env)
+    if isinstance(env, list | tuple) and arguments["n_agents"] not in (None, n_sites):
+        raise ValueError(f"The list of {n_sites} envs sets n_agents: give one env for each agent, or one for all")
+    if arguments["n_agents"] is None:
+        arguments["n_agents"] = n_sites
+    if normalizers.observation_normalizer(env):
+        wanted = interpret("normalize_observations", arguments["normalize_observations"])
+        if wanted is False and statistics is None:
+            raise ValueError(
+                "A VecNormalize hands its job to the policy, but normalize_observations is False: leave one out"
+            )
+        arguments["normalize_observations"] = statistics is None if wanted is None else wanted
+    return arguments
+
+
+def match_statistics(env: EnvLike, statistics: FixedStatistics | None, normalizes: bool) -> None:
+    """Refuse an env that would give a trained model other observations. A new ``VecNormalize`` gets `statistics`."""
+    normalizer = normalizers.observation_normalizer(env)
+    if normalizer and statistics and not normalizers.has_statistics(normalizer):
+        statistics.copy_to(normalizer)
+    elif normalizer and not statistics and (fixed_statistics(env) or not normalizes):
+        raise ValueError("This model was trained on raw observations: pass the env without its VecNormalize")
+    elif (given := fixed_statistics(env)) and statistics and not statistics.is_close_to(given):
+        raise ValueError(
+            "This VecNormalize has other statistics than the model was trained with: "
+            "pass the one from training, or a new one, which gets the model's"
+        )
+    elif isinstance(env, VecEnv) and statistics and not normalizer:
+        raise ValueError("This model was trained under a VecNormalize: wrap the VecEnv in a new one")
 
 
 def policy_spaces(env: EnvLike, sources: Sequence[EnvSource]) -> tuple[gym.Space, gym.Space]:

@@ -3,14 +3,22 @@
 import glob
 import os
 import sys
+import time
 import warnings
+from collections import deque
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, TensorBoardOutputFormat
 from stable_baselines3.common.utils import get_latest_run_id
 
+from sb3_frl.federation.health import health_tags
 from sb3_frl.federation.report import RoundReport
 from sb3_frl.federation.server import Server
+
+if TYPE_CHECKING:
+    from sb3_frl.algorithms.base import FederatedAlgorithm
+
 
 #: Rounds with a zero aggregate, from the start, after which the user is told that nothing is being learned.
 _STALLED_ROUNDS = 20
@@ -67,3 +75,37 @@ def warn_of_trouble(report: RoundReport, server: Server) -> None:
                 "shape the reward, or lower max_byzantine",
                 stacklevel=2,
             )
+
+
+def open_logs(model: "FederatedAlgorithm", name: str | None = None, new: bool = False) -> None:
+    model.start_time, model._num_timesteps_at_start = time.time_ns(), model.num_timesteps
+    if model.ep_info_buffer is None:
+        model.ep_info_buffer = deque(maxlen=model._stats_window_size)
+        model.ep_success_buffer = deque(maxlen=model._stats_window_size)
+    if not model._custom_logger:
+        model._logger = model.run_log.open(model.settings.tensorboard_log, model.verbose, name, new)
+
+
+def log_round(model: "FederatedAlgorithm", report: RoundReport, log_interval: int | None) -> None:
+    assert model.ep_info_buffer is not None
+    warn_of_trouble(report, model.server)
+    returns, lengths = report.episodes(only_typical=True)
+    stride = -(-len(returns) // model._stats_window_size) or 1  # a sample of all agents, not the last few
+    elapsed = (time.time_ns() - model.start_time) / 1e9
+    pairs = zip(returns[::stride].tolist(), lengths[::stride].tolist(), strict=True)
+    model.ep_info_buffer.extend([{"r": reward, "l": length, "t": elapsed} for reward, length in pairs])
+    if log_interval and model.num_rounds % log_interval == 0 and model.logger.output_formats:
+        model.dump_logs()
+
+
+def dump(model: "FederatedAlgorithm") -> None:
+    elapsed = max((time.time_ns() - model.start_time) / 1e9, 1e-9)
+    for tag, value in (model.last_report.tags(len(model.learners) > 1) if model.last_report else {}).items():
+        model.logger.record(tag, value, exclude="stdout" if tag.startswith("group_") else None)
+    for tag, value in health_tags(model.server.groups).items():
+        model.logger.record(tag, value, exclude=None if tag.startswith("health/") else ("stdout", "log"))
+    model.logger.record("time/rounds", model.num_rounds)
+    model.logger.record("time/fps", int((model.num_timesteps - model._num_timesteps_at_start) / elapsed))
+    model.logger.record("time/time_elapsed", int(elapsed), exclude="tensorboard")
+    model.logger.record("time/total_timesteps", int(model.num_timesteps), exclude="tensorboard")
+    model.logger.dump(int(model.num_timesteps))

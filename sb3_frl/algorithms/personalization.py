@@ -3,13 +3,14 @@
 import functools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_frl.federation.messages import Fault
+from sb3_frl.algorithms.environment import Environment
+from sb3_frl.federation.messages import Broadcast, Fault
 from sb3_frl.kernels.threads import n_cores
 from sb3_frl.methods.base import fault
 from sb3_frl.settings import Settings
@@ -17,8 +18,13 @@ from sb3_frl.sites import Sites
 from sb3_frl.sites.personal import Personalization, Tuned, Tuner, TuningError
 from sb3_frl.sources.base import EnvSource
 from sb3_frl.transports import obstacle_to_workers
+from sb3_frl.transports.assignments import Assignments, with_assignments
 from sb3_frl.transports.pool import WorkerPool
 from sb3_frl.transports.processes import ProcessWorker
+
+if TYPE_CHECKING:
+    from sb3_frl.algorithms.base import FederatedAlgorithm
+
 
 #: So many sites on the compiled engine are done before other processes would have started.
 _FEW_SITES = 30
@@ -60,7 +66,9 @@ def _in_processes(service: _Service, tasks: list[_Task], count: int) -> list[Tun
         finished(task, Fault(task.agent, cause))
         return ()
 
-    pool: WorkerPool[_Task, Tuned | Fault] = WorkerPool([ProcessWorker() for _ in range(count)], service)
+    sources = [task.source for task in tasks]
+    parcel = with_assignments(service, Assignments((service, sources)).values())
+    pool: WorkerPool[_Task, Tuned | Fault] = WorkerPool([ProcessWorker() for _ in range(count)], parcel)
     try:
         pool.run([(None, task) for task in tasks], finished, lost)
     finally:
@@ -79,7 +87,7 @@ def _run(service: _Service, tasks: list[_Task], sites: Sites, settings: Settings
     return _in_processes(service, tasks, count)
 
 
-def personal_policies(tuner: Tuner, groups: Mapping[int, int], sites: Sites, settings: Settings) -> list[BasePolicy]:
+def _policies(tuner: Tuner, groups: Mapping[int, int], sites: Sites, settings: Settings) -> list[BasePolicy]:
     """A site whose env fails gets the shared policy.
 
     :param groups: The group of each agent that is to have a policy.
@@ -93,4 +101,27 @@ def personal_policies(tuner: Tuner, groups: Mapping[int, int], sites: Sites, set
         if isinstance(result, Fault):
             logging.getLogger("sb3_frl").warning("Agent %d keeps the shared policy: it %s", task.agent, result.cause)
         policies.append(tuner.policy(_FAILED if isinstance(result, Fault) else result))
+    return policies
+
+
+def personalize(
+    model: "FederatedAlgorithm",
+    environment: Environment,
+    n_rounds: int | None,
+    n_episodes: int,
+    agents: Iterable[int] | None,
+) -> list[BasePolicy]:
+    group_of = {agent: index for index, members in enumerate(model.groups) for agent in members}
+    wanted = sorted(group_of) if agents is None else list(agents)
+    if len(set(wanted) & group_of.keys()) != len(wanted):
+        raise ValueError(f"agents={wanted} must list different agent ids from 0 to {model.n_agents - 1}")
+    shared = [
+        Broadcast(0, index, (), learner.parameters(), learner.constants(), scaling=learner.scaling()[0])
+        for index, learner in enumerate(model.learners)
+    ]
+    n_rounds = min(max(model.num_rounds, 10), 100) if n_rounds is None else n_rounds
+    tuner = Tuner(model.method, shared, model.server.seed, n_rounds, n_episodes, environment.rewards)
+    policies = _policies(tuner, {agent: group_of[agent] for agent in wanted}, environment.sites, model.settings)
+    for policy in policies:
+        vars(policy)["fixed_statistics"] = model.fixed_statistics
     return policies

@@ -4,7 +4,9 @@ A worker process imports the module anew and would not see them. So they go alon
 """
 
 import ast
+import contextlib
 import functools
+import importlib
 import inspect
 import io
 import os
@@ -136,8 +138,11 @@ def _lines(module: types.ModuleType) -> list[str]:
 def _assigned(holder: T, values: bytes) -> T:
     """What the script itself defines comes by value, with the globals that it reads."""
     for module, path, value in pickle.loads(values):
-        if module != "__main__" and (owner := _look_up(module, path[:-1])) not in (None, _MISSING):
-            setattr(owner, path[-1], value)
+        if module != "__main__":
+            with contextlib.suppress(ImportError):  # it comes by value
+                importlib.import_module(module)
+            if (owner := _look_up(module, path[:-1])) not in (None, _MISSING):
+                setattr(owner, path[-1], value)
     return holder
 
 
