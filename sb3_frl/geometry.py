@@ -4,10 +4,12 @@ Rows are C-contiguous, float32 or float64, and but for `norms` finite. Results a
 again, and never depend on a thread count.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from sb3_frl.kernels import medians
 from sb3_frl.kernels import rows as kernels
@@ -66,6 +68,25 @@ def squared_distances(rows: np.ndarray) -> np.ndarray:
     out = np.zeros((len(rows), len(rows)))
     kernels.squared_distances(rows, out, _tile(rows, np.float64))
     return out
+
+
+def inner_products(rows: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:
+    """``rows @ others.T`` for float32 rows, to float32's precision. By default the others are the rows."""
+    right = rows if others is None else others
+    out = np.zeros((len(rows), len(right)))
+    kernels.inner_products(rows.ravel(), right.ravel(), rows.shape[1], others is None, out)
+    return out
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def eigen(symmetric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Eigenvalues in rising order, and eigenvectors as columns. On busy cores, BLAS's threads take 30 times as long."""
+    with _blas().limit(limits=1):
+        return np.linalg.eigh(symmetric)
 
 
 def weighted_sum(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from sb3_frl.aggregators.coordinatewise import FedAvg, Meamed, Median, TrimmedMe
 from sb3_frl.aggregators.fedpg_br import FedPgBr
 from sb3_frl.aggregators.flame import Flame
 from sb3_frl.aggregators.fltrust import FlTrust
+from sb3_frl.aggregators.history import History
 from sb3_frl.aggregators.krum import Bulyan, Krum, MultiKrum
 from sb3_frl.aggregators.mda import Mda
 from sb3_frl.aggregators.pipeline import Allowance, Pipeline
@@ -30,6 +31,7 @@ DEFAULT_AGGREGATOR = ("arc", "trimmed_mean")
 AGGREGATORS: Registry[Rule | PreAggregator] = Registry(
     "aggregator",
     {
+        "history": History,
         "fedavg": FedAvg,
         "median": Median,
         "trimmed_mean": TrimmedMean,

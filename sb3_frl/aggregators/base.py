@@ -39,6 +39,12 @@ class Round:
     play: Play | None = None
     #: The agents of all groups. By default as many as there are rows.
     n_agents: int | None = None
+    #: The ids of the whole group, in order. By default those behind the rows.
+    members: np.ndarray | None = None
+    #: The beta that a rule which keeps the momentum should apply.
+    momentum: float = 0.0
+    #: Whether rows are gradients that an optimiser steps along, and not changes of the parameters.
+    are_gradients: bool = False
 
 
 @dataclass(slots=True)
@@ -54,6 +60,8 @@ class Context:
     #: For each row, its place among the round's rows; None once rows have been merged.
     _places: np.ndarray | range | None
     _norms: np.ndarray | None = None
+    #: Whether an attacker is only trying rows out, so that any state that the stage returns is thrown away.
+    is_probe: bool = False
 
     def _for_each_row(self, values: np.ndarray | None) -> np.ndarray:
         if self._places is None:
@@ -69,6 +77,21 @@ class Context:
     def n_agents(self) -> int:
         """The agents of all groups, so every id is below it."""
         return self._round.n_agents or int(self.agents.max()) + 1
+
+    @property
+    def members(self) -> np.ndarray:
+        """The ids of the whole group in rising order, also of agents that have no row in this round."""
+        return np.sort(self.agents) if self._round.members is None else self._round.members.copy()
+
+    @property
+    def momentum(self) -> float:
+        """This round's beta, for a rule that sets `keeps_momentum`."""
+        return self._round.momentum
+
+    @property
+    def are_gradients(self) -> bool:
+        """Whether an optimiser steps along the result alone, so that only its direction matters."""
+        return self._round.are_gradients
 
     @property
     def ages(self) -> np.ndarray:
@@ -141,6 +164,10 @@ class Rule:
     """Turns n finite rows into one."""
 
     needs_server_update: ClassVar[bool] = False
+    #: Whether agents send their plain updates, and leave it to the rule to apply ``context.momentum``.
+    keeps_momentum: ClassVar[bool] = False
+    #: Whether weights that are all zero mean that it waits for more evidence, and are no cause for a warning.
+    may_wait: ClassVar[bool] = False
 
     def tolerates(self, n: int) -> int:
         """The most bad rows among n that the rule is defined for."""

@@ -149,7 +149,7 @@ class Pipeline:
                 return Aggregate(np.zeros(rows.shape[1]), sound, np.zeros(len(sound)), states)
         c, weights, contexts = self.max_byzantine(len(rows)), None, []
         for index, (stage, built_in) in enumerate(self._stages):
-            context, n = Context(c, states[index], round_, rows, places, norms), len(rows)
+            context, n = Context(c, states[index], round_, rows, places, norms, probe), len(rows)
             contexts.append(context)
             if built_in:
                 result = stage(rows, context)

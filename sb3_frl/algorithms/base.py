@@ -102,7 +102,8 @@ class FederatedAlgorithm(BaseAlgorithm):
         )
         self.observation_space, self.action_space, self.n_envs = method.observation_space, method.action_space, 1
         self.policy = EnsembleVotingPolicy(self.policies, settings.vote) if settings.n_groups > 1 else self.policies[0]
-        self.server, self.agent_momentum, self.run_log = server, Momentum(method.momentum), RunLog(type(self).__name__)
+        self.server, self.run_log = server, RunLog(type(self).__name__)
+        self.agent_momentum = Momentum(method.site_momentum)
         self.policy_argument, self._structure = policy, training.policy_structure(self)
         self.fixed_statistics = statistics
         #: How to build the env again, if it came from an id or a config.

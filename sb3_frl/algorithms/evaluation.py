@@ -28,12 +28,9 @@ from sb3_frl.sources.factory import FactorySource, from_factory
 from sb3_frl.sources.normalizers import observation_normalizer, statistics_of, switch_off
 
 
-def _test_env(model: PolicyPredictor, env: str | TestEnv | None, stack: contextlib.ExitStack) -> TestEnv:
-    if env is None:
-        recipe: EnvRecipe | None = getattr(model, "env_recipe", None)
-        if recipe is None:
-            raise ValueError("This model was not made from an env id or a config: pass the env to test on")
-        env = recipe.make(for_testing=True)
+def _test_env(model: PolicyPredictor, env: str | TestEnv | EnvRecipe, stack: contextlib.ExitStack) -> TestEnv:
+    if isinstance(env, EnvRecipe):
+        env = env.make_one(for_testing=True)
         if isinstance(env, VecEnv):
             stack.callback(env.close)
     elif callable(env) and not isinstance(env, gym.Env):
@@ -54,17 +51,24 @@ def _mean_return(
     model: PolicyPredictor, player: PolicyPredictor, env: str | TestEnv | None, n_episodes: int, seed: int
 ) -> float:
     """Let `player` act for the model: with its statistics and its horizon, and by default in its env."""
-    with contextlib.ExitStack() as stack:
-        returns = play(
-            player,
-            _test_env(model, env, stack),
-            n_episodes,
-            seed,
-            horizon=getattr(model, "horizon", None),
-            always_cut=env is None,
-            statistics=statistics_of(model),
-        )
-    return float(returns.mean())
+    tested = getattr(model, "env_recipe", None) if env is None else env
+    if tested is None:
+        raise ValueError("This model was not made from an env id or a config: pass the env to test on")
+    kinds = tested.kinds() if isinstance(tested, EnvRecipe) and tested.sites else [(1, tested)]
+    means = []
+    for index, (_, kind) in enumerate(kinds):
+        with contextlib.ExitStack() as stack:
+            returns = play(
+                player,
+                _test_env(model, kind, stack),
+                n_episodes,
+                seed + index,
+                horizon=getattr(model, "horizon", None),
+                always_cut=env is None,
+                statistics=statistics_of(model),
+            )
+        means.append(returns.mean())
+    return float(np.average(means, weights=[count for count, _ in kinds]))
 
 
 def evaluate_sites(
@@ -90,7 +94,8 @@ def evaluate(model: PolicyPredictor, env: str | TestEnv | None = None, n_episode
 
     :param model: An SB3 model or policy, or anything else with their ``predict``.
     :param env: An id, a factory, an env or a VecEnv. By default the id or config that the model was made from,
-        without poisoning or reward noise, and with the model's `horizon`.
+        without poisoning or reward noise, and with the model's `horizon`. With a config's ``sites``, it is the mean
+        over the agents, and each entry plays `n_episodes`.
     """
     return _mean_return(model, model, env, n_episodes, seed)
 

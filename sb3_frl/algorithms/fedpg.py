@@ -27,10 +27,12 @@ class FedPG(FederatedAlgorithm):
     :param n_groups: Independent groups. Above 1, ``policy`` is an `EnsembleVotingPolicy`.
     :param n_rounds: The most rounds in one ``learn()`` call.
     :param estimator: ``"damped"``, ``"baseline"``, ``"whitened"``, ``"gpomdp"`` or ``"reinforce"``.
-    :param momentum: The agents' beta. By default 0.8, rising as the default rate falls; 0 with ``fedpg_br``.
+    :param momentum: The agents' beta. By default 0.4 with ``history``, which keeps it for them, and 0 with
+        ``fedpg_br``. With any other rule 0.8, rising as the default rate falls.
     :param normalize_observations: Make the policy normalise vector observations. By default it does, unless it has
         a features extractor of your own.
-    :param server_step: ``"plain"``, ``"scsg"`` or ``"svrpg"``: plain, or scsg with ``fedpg_br``.
+    :param server_step: ``"plain"``, ``"guarded"``, ``"scsg"`` or ``"svrpg"``. By default guarded with ``history``,
+        scsg with ``fedpg_br``, and plain with any other rule.
     :param server_env: The server's own env, if its step or rule needs one. The agents' env by default.
     :param aggregator: A name, a `Rule`, a function ``(n, d) -> (d,)``, or a list of pre-aggregators and one of those.
     :param aggregator_kwargs: ``max_byzantine`` (per group; all that the rule tolerates by default) and its options.

@@ -60,7 +60,8 @@ def warn_of_trouble(report: RoundReport, server: Server) -> None:
     for group in report.groups:
         if group.step.skipped:
             warnings.warn("The server skipped a step that would have made the parameters non-finite", stacklevel=2)
-        if group.weights is not None and not group.weights.any():
+        may_wait = server.groups[group.group].pipeline.rule.may_wait and not group.screened.all()
+        if group.weights is not None and not group.weights.any() and not may_wait:
             message = f"The aggregator kept no update, so the server {action}. Is sigma too small?"
             if group.screened.all():
                 message = (

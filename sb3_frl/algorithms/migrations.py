@@ -57,6 +57,7 @@ def upgrade_state(
                 "rule_states": [] if centre is None else [*({} for _ in range(n_before)), {"centre": centre[:size]}],
                 "records": {},
                 "trust": {},
+                "fallback": {},
                 "statistics": {},
                 "has_moved": progress["_learning_began"][index],
             }

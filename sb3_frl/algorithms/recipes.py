@@ -1,5 +1,6 @@
 """An env as names and numbers: the keys that RL Zoo keeps for itself. Configs and saved models hold these."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from pydantic import PositiveInt
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_frl import limits, wrappers
-from sb3_frl.registry import check_keys, keywords, options, unknown
+from sb3_frl.registry import build, check_keys, keywords, options, unknown
 from sb3_frl.sources.ids import make, portable_spec
 from sb3_frl.storage.arguments import checked
 
@@ -70,32 +71,70 @@ def _build(spec: EnvSpec, arguments: dict[str, Any], layers: list[Layer]) -> gym
     return env
 
 
+Wrappers = str | dict[str, Any] | list[str | dict[str, Any] | None] | None
+
+
+def _listed(entries: Wrappers) -> list[str | dict[str, Any] | None]:
+    return entries if isinstance(entries, list) else [entries]
+
+
+@options
+class _Site:
+    """An entry of `sites`: so many agents, with these arguments and wrappers on top of those that all have."""
+
+    count: PositiveInt = 1
+    env_kwargs: dict[str, Any] | None = None
+    env_wrapper: Wrappers = None
+
+
 @options
 class EnvRecipe:
     env_id: str
     env_kwargs: dict[str, Any] | None = None
-    env_wrapper: str | dict[str, Any] | list[str | dict[str, Any] | None] | None = None
+    env_wrapper: Wrappers = None
     normalize: bool | dict[str, Any] = False
     frame_stack: PositiveInt | None = None
     #: Envs in the VecEnv that `normalize` and `frame_stack` need. Otherwise agents get as many copies as they use.
     n_envs: PositiveInt = 1
+    sites: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         limits.STACKED_FRAMES.check(self.frame_stack or 1)
         limits.ENVS.check(self.n_envs if self.normalize or self.frame_stack else 1)
+        if self.sites is not None:
+            if not self.sites or self.normalize or self.frame_stack:
+                raise ValueError(
+                    "sites must list at least one entry, and goes with neither normalize nor frame_stack: "
+                    "use normalize_observations, and the env_wrapper FrameStackObservation"
+                )
+            limits.AGENTS.check(sum(count for count, _ in self.kinds()))
+
+    def kinds(self) -> list[tuple[int, "EnvRecipe"]]:
+        """Each entry of `sites`, as its number of agents and a recipe of its own."""
+        kinds = []
+        for site in (build(_Site, entry, "key of a site") for entry in self.sites or []):
+            arguments = (self.env_kwargs or {}) | (site.env_kwargs or {})
+            layers = [*_listed(self.env_wrapper), *_listed(site.env_wrapper)]
+            kinds.append((site.count, dataclasses.replace(self, env_kwargs=arguments, env_wrapper=layers, sites=None)))
+        return kinds
 
     def factory(self, for_testing: bool = False) -> Callable[[], gym.Env]:
         """Test envs leave out poisoning and reward noise."""
-        entries = self.env_wrapper if isinstance(self.env_wrapper, list) else [self.env_wrapper]
-        layers = [_wrapper(entry) for entry in entries if entry is not None]
+        layers = [_wrapper(entry) for entry in _listed(self.env_wrapper) if entry is not None]
         if for_testing:
             layers = [
                 layer for layer in layers if not issubclass(layer[0], wrappers.RewardChange | wrappers.ActionPoison)
             ]
         return functools.partial(_build, portable_spec(self.env_id), self.env_kwargs or {}, layers)
 
-    def make(self, gamma: float | None = None, for_testing: bool = False) -> str | Callable[[], gym.Env] | VecEnv:
+    def make(self, gamma: float | None = None) -> str | Callable[[], gym.Env] | VecEnv | list[Callable[[], gym.Env]]:
         """What to pass as `env`."""
+        if self.sites:
+            return [factory for count, kind in self.kinds() for factory in [kind.factory()] * count]
+        return self.make_one(gamma)
+
+    def make_one(self, gamma: float | None = None, for_testing: bool = False) -> str | Callable[[], gym.Env] | VecEnv:
+        """The env of a recipe without `sites`."""
         if not (self.normalize or self.frame_stack):
             return self.factory(for_testing) if self.env_kwargs or self.env_wrapper else self.env_id
         env: VecEnv = VecMonitor(DummyVecEnv([self.factory(for_testing)] * (1 if for_testing else self.n_envs)))

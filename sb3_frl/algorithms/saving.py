@@ -91,7 +91,7 @@ def _forget_what_changed(state: dict[str, Any], old: Mapping[str, Any], new: Map
         if differs("aggregator") or differs("n_agents"):
             group["rule_states"], group["trust"] = [], {}
         if differs("n_agents"):
-            group["records"], group["statistics"] = {}, {}
+            group["records"], group["statistics"], group["fallback"] = {}, {}, {}
 
 
 def _comparable(value: object) -> object:

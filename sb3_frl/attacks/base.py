@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -65,6 +65,10 @@ class View:
     def rng(self) -> np.random.Generator:
         return rng.generator(self.key)
 
+    def lasting_rng(self, *purpose: str) -> np.random.Generator:
+        """A new generator that draws the same in every round."""
+        return rng.generator(self.lasting_key, *purpose)
+
     @cached_property
     def _replica(self) -> Replica:
         return self._replicate()
@@ -107,8 +111,18 @@ class View:
         return geometry.middle(norms) or float(norms.max())
 
 
+class Claims(NamedTuple):
+    """What f attackers report beside their updates."""
+
+    #: (f, episodes)
+    returns: np.ndarray
+    #: (f, k): of each feature of their observations. k is 0 unless the policy normalises them.
+    means: np.ndarray
+    variances: np.ndarray
+
+
 class Attack:
-    """Define `forge`, set `poison`, or both."""
+    """Define `forge` or `misreport`, set `poison`, or any of them together."""
 
     #: How the attackers corrupt their experience, if they do.
     poison: Poison | None = None
@@ -116,6 +130,10 @@ class Attack:
     def forge(self, view: View) -> np.ndarray:
         """The (d,) row that all attackers send, or (f, d) rows, one each."""
         return view.own
+
+    def misreport(self, claims: Claims, round_: int) -> Claims:
+        """What the attackers report in place of these true claims."""
+        return claims
 
 
 class FunctionAttack(Attack):

@@ -185,6 +185,8 @@ def _baselines(name: str, base: Settings, cells: Sequence[_Cell]) -> list[_Cell]
 
     If that number or the ``env_kwargs`` differ between the cells, each case gets a baseline.
     """
+    if any(cell.settings.get("sites") for cell in cells):
+        raise ValueError("A baseline cannot know which sites to keep: add a cell with fedavg and sites of its own")
     compared = [cell for cell in cells if cell.settings.get("attack") or name == "no_attack"] or cells
     counts = {1 if name == "single_agent" else _head_count(cell.settings, name == "honest_only") for cell in compared}
     envs = {repr(cell.settings.get("env_kwargs")): cell.settings.get("env_kwargs") for cell in compared}

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from sb3_frl import geometry, rng
 from sb3_frl.aggregators.base import Play, Round, State
 from sb3_frl.aggregators.pipeline import Pipeline, screen
 from sb3_frl.attacks import ATTACKS, Attack, Poison, View
-from sb3_frl.attacks.base import Replica
+from sb3_frl.attacks.base import Claims, Replica
+from sb3_frl.federation.inbox import Inbox
 from sb3_frl.registry import build, keywords, options
 
 
@@ -21,6 +22,12 @@ class Threat:
 
     start_round: NonNegativeInt = 0
     knowledge: Literal["full", "partial"] = "full"
+    #: Bursts: the rounds of attack and the honest rounds that follow each other from `start_round` on.
+    burst: PositiveInt = 1
+    pause: NonNegativeInt = 0
+
+    def is_active(self, round_: int) -> bool:
+        return round_ >= self.start_round and (round_ - self.start_round) % (self.burst + self.pause) < self.burst
 
 
 @dataclasses.dataclass
@@ -42,13 +49,17 @@ class Target:
 def make_attack(choice: object, given: Mapping[str, object] | None) -> tuple[Attack | None, Threat]:
     attacks, shared = ATTACKS.create([] if choice is None else [choice], given, keywords(Threat))
     for attack in attacks:
-        if not (_forges(attack) or isinstance(attack.poison, Poison)):
+        if not (_forges(attack) or _misreports(attack) or isinstance(attack.poison, Poison)):
             raise ValueError(f"{type(attack).__name__} must define forge(self, view), or set poison = Poison(...)")
     return attacks[0] if attacks else None, build(Threat, shared, "attack option")
 
 
 def _forges(attack: Attack | None) -> bool:
     return attack is not None and type(attack).forge is not Attack.forge
+
+
+def _misreports(attack: Attack | None) -> bool:
+    return attack is not None and type(attack).misreport is not Attack.misreport
 
 
 class Adversary:
@@ -67,11 +78,24 @@ class Adversary:
         self.byzantine = frozenset(self._place(self._seed))
 
     def attackers(self, round_: int) -> frozenset[int]:
-        return self.byzantine if self.attack and round_ >= self.threat.start_round else frozenset()
+        return self.byzantine if self.attack and self.threat.is_active(round_) else frozenset()
 
     def poisons(self, round_: int) -> dict[int, Poison]:
         poison = self.attack and self.attack.poison
         return dict.fromkeys(self.attackers(round_), poison) if poison else {}
+
+    def misreport(self, inbox: Inbox) -> None:
+        """Replace the returns and the summaries of observations that attackers have sent."""
+        if not _misreports(self.attack):
+            return
+        assert self.attack is not None
+        liars = np.isin(inbox.broadcast.agents, list(self.attackers(inbox.broadcast.round) - {*inbox.missing}))
+        if liars.any():
+            truth = Claims(inbox.returns[liars], inbox.moments[liars, 0], inbox.moments[liars, 1])
+            lies = Claims(*self.attack.misreport(truth, inbox.broadcast.round))
+            if (shapes := [np.shape(lie) for lie in lies]) != (wanted := [claim.shape for claim in truth]):
+                raise ValueError(f"misreport must return Claims of shapes {wanted}, not {shapes}")
+            inbox.returns[liars], inbox.moments[liars, 0], inbox.moments[liars, 1] = lies
 
     def rewrite(self, targets: Sequence[Target], seed: int) -> list[dict[str, float]]:
         """Replace the attackers' rows, and return the attack's notes for each group."""

@@ -1,7 +1,7 @@
 """One group on the server. It shares nothing that changes with any other, or the certificate would be void."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from sb3_frl import rng
 from sb3_frl.aggregators.base import State
 from sb3_frl.aggregators.pipeline import Pipeline
 from sb3_frl.federation.budget import Budget
+from sb3_frl.federation.fallback import Fallback
 from sb3_frl.federation.messages import Broadcast
 from sb3_frl.federation.normalization import ObservationStatistics
 from sb3_frl.federation.records import Records
@@ -29,6 +30,10 @@ class Workload:
     max_episodes: int = 1
     #: An agent's steps in one round, or 0 if they are not known beforehand.
     expected_steps: int = 0
+    #: Each round's beta.
+    momentum: Callable[[int], float] = lambda round_: 0.0
+    #: As `Round.are_gradients`.
+    are_gradients: bool = False
 
 
 class Group:
@@ -49,6 +54,7 @@ class Group:
         self.rule_states: Sequence[State] = []
         self.records = Records(len(agents), workload.expected_steps)
         self.trust = Trust(len(agents))
+        self.fallback = Fallback(self.agents)
         self.statistics = ObservationStatistics(len(agents), learner)
         #: Whether any aggregate has been other than zero.
         self.has_moved = False
@@ -101,6 +107,7 @@ class Group:
             "rule_states": list(self.rule_states),
             "records": self.records.state_dict(),
             "trust": self.trust.state_dict(),
+            "fallback": self.fallback.state_dict(),
             "statistics": self.statistics.state_dict(),
             "has_moved": self.has_moved,
         }
@@ -110,4 +117,5 @@ class Group:
         self.rule_states = state["rule_states"]
         self.records.load_state_dict(state["records"])
         self.trust.load_state_dict(state["trust"])
+        self.fallback.load_state_dict(state["fallback"])
         self.statistics.load_state_dict(state["statistics"])

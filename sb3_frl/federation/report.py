@@ -62,6 +62,7 @@ class GroupReport:
             "filter/screened": np.count_nonzero(~sound),
             "server/steps": self.step.taken,
             "server/skipped_steps": self.step.skipped,
+            "server/went_back": self.step.went_back,
             "server/no_aggregate": not kept.any(),
             **{f"attack/{name}": value for name, value in self.attack_notes.items()},
         }

@@ -183,15 +183,18 @@ class Server:
         players = [_Player(agent, inbox.broadcast, "validation") for inbox in inboxes]
         targets = [self._gather(inbox, agent, player) for inbox, player in zip(inboxes, players, strict=True)]
         notes = self.adversary.rewrite(targets, self.seed)
+        for inbox in inboxes:
+            self.adversary.misreport(inbox)
         aggregates = [self._aggregate(target, inbox) for target, inbox in zip(targets, inboxes, strict=True)]
 
         # Nothing has changed so far, so a user's rule or attack that raises leaves every group as it was.
         reports = []
         for inbox, player, target, aggregate, note in zip(inboxes, players, targets, aggregates, notes, strict=True):
-            step, learner = StepReport(), self.groups[inbox.broadcast.group].learner
+            step, group = StepReport(), self.groups[inbox.broadcast.group]
             if len(inbox.places):
                 update = aggregate.update if aggregate.weights is None or aggregate.weights.any() else None
-                step = self.step(learner, update, inbox.broadcast, agent, target.round.key)
+                step = self.step(group.learner, update, inbox.broadcast, agent, target.round.key)
+                step.went_back = self.step.falls_back and group.fallback.review(inbox, group.learner)
             step.n_steps += player.n_steps
             reports.append(self._take_note(inbox, target, aggregate, step, note))
         self.counts["missing"] += len(missing)
@@ -227,6 +230,9 @@ class Server:
             server_update=own_update,
             play=player,
             n_agents=len(self._group_of),
+            members=group.agents,
+            momentum=self._workload.momentum(group.round),
+            are_gradients=self._workload.are_gradients,
         )
         return Target(
             round_,

@@ -17,6 +17,8 @@ class Learner(Protocol):
 
     def parameters(self) -> np.ndarray: ...
 
+    def set_parameters(self, parameters: np.ndarray) -> None: ...
+
     def constants(self) -> np.ndarray: ...
 
     def scaling(self) -> tuple[np.ndarray, float]:
@@ -59,6 +61,8 @@ class StepReport:
     skipped: int = 0
     #: Env steps of the server.
     n_steps: int = 0
+    #: Whether the group went back to its best parameters.
+    went_back: bool = False
 
     def count(self, succeeded: bool) -> None:
         self.taken += succeeded
@@ -70,6 +74,7 @@ class Plain:
     """One optimiser step along the aggregate."""
 
     needs_env: ClassVar[bool] = False
+    falls_back: ClassVar[bool] = False
 
     def __call__(
         self, learner: Learner, aggregate: np.ndarray | None, broadcast: Broadcast, server: ServerAgent, key: int
@@ -79,6 +84,13 @@ class Plain:
         if aggregate is not None:
             report.count(learner.ascend(aggregate, broadcast))
         return report
+
+
+@options
+class Guarded(Plain):
+    """`Plain`, and back to the best parameters whenever most agents report clearly lower returns than with those."""
+
+    falls_back = True
 
 
 @options
@@ -127,4 +139,6 @@ class Svrpg(Scsg):
         return self.n_steps
 
 
-SERVER_STEPS: Registry[Plain] = Registry("server_step", {"plain": Plain, "scsg": Scsg, "svrpg": Svrpg})
+SERVER_STEPS: Registry[Plain] = Registry(
+    "server_step", {"plain": Plain, "guarded": Guarded, "scsg": Scsg, "svrpg": Svrpg}
+)

@@ -17,6 +17,7 @@ from sb3_frl.kernels.simd import LANES, NARROW, fill, load, load_narrow, maximum
 COLUMNS = 256
 STRIDE = COLUMNS + NARROW
 _CHUNK = 2048
+_ZEROS = np.zeros(NARROW, np.float32)
 
 
 @summing_kernel
@@ -140,6 +141,45 @@ def squared_distances(rows: Any, out: Any, tile: Any) -> None:
     for i in range(n):
         for k in range(i):
             out[k, i] = out[i, k]
+
+
+@inline
+def _add_multiples(sums: Any, x: Any, others: Any) -> Any:
+    return sums[0] + x * others[0], sums[1] + x * others[1], sums[2] + x * others[2], sums[3] + x * others[3]
+
+
+@inline
+def _add_totals(out: Any, first: int, sums: Any) -> None:
+    totals = total(sums[0]), total(sums[1]), total(sums[2]), total(sums[3])
+    for k in range(min(4, len(out) - first)):
+        out[first + k] += totals[k]
+
+
+@kernel
+def inner_products(left: Any, right: Any, d: int, symmetric: bool, out: Any) -> None:
+    """Add ``left @ right.T`` to `out`, for flattened float32 rows of length d. Short runs are summed in float32."""
+    (n, m), zero, whole = out.shape, fill(load_narrow(_ZEROS, 0), 0.0), d - d % NARROW
+    for start in range(0, whole, _CHUNK):
+        for first in range(0, m, 4):
+            others = four(first, m)
+            for i in range(first if symmetric else 0, n, 4):
+                p, q, r, s = four(i, n)
+                a = b = c = e = (zero, zero, zero, zero)
+                for j in range(start, min(start + _CHUNK, whole), NARROW):
+                    x = load_four(right, j, others, np.intp(d))
+                    a = _add_multiples(a, load_narrow(left, p * d + j), x)
+                    b = _add_multiples(b, load_narrow(left, q * d + j), x)
+                    c = _add_multiples(c, load_narrow(left, r * d + j), x)
+                    e = _add_multiples(e, load_narrow(left, s * d + j), x)
+                for k, sums in enumerate((a, b, c, e)):
+                    if i + k < n:
+                        _add_totals(out[i + k], first, sums)
+    for i in range(n):
+        for k in range(i + 1 if symmetric else m):
+            for j in range(whole, d):
+                out[i, k] += np.float64(left[i * d + j]) * right[k * d + j]
+            if symmetric:
+                out[k, i] = out[i, k]
 
 
 @kernel

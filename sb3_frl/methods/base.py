@@ -10,6 +10,7 @@ import gymnasium as gym
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_frl.aggregators import make_pipeline
 from sb3_frl.attacks.poison import Poison
 from sb3_frl.federation.group import Workload
 from sb3_frl.federation.messages import Broadcast, Fault, Reply
@@ -91,6 +92,7 @@ class Method(ABC):
     ) -> None:
         self.settings, self.policy_class, self.device = settings, policy_class, device
         self.observation_space, self.action_space = observation_space, action_space
+        self._rule = make_pipeline(settings.aggregator, settings.aggregator_kwargs).rule
 
     @staticmethod
     def _find_policy(policy: object, aliases: Mapping[str, type[BasePolicy]]) -> type[BasePolicy]:
@@ -114,7 +116,10 @@ class Method(ABC):
 
     @abstractmethod
     def momentum(self, round_: int) -> float:
-        """The agents' beta."""
+        """The beta that the agents apply, or the rule for them."""
+
+    def site_momentum(self, round_: int) -> float:
+        return 0.0 if self._rule.keeps_momentum else self.momentum(round_)
 
     @staticmethod
     @abstractmethod

@@ -56,6 +56,9 @@ class PolicyLearner(ABC):
     def parameters(self) -> np.ndarray:
         return self.flat.read()
 
+    def set_parameters(self, parameters: np.ndarray) -> None:
+        self.flat.write(parameters)
+
     def constants(self) -> np.ndarray:
         return np.empty(0, np.float32)
 

@@ -75,7 +75,9 @@ class LocalTraining(Method):
         by_steps = frequency and frequency.unit.value == "step"
         rollout = (frequency.frequency if by_steps else getattr(template, "n_steps", 1)) * settings.envs_per_site  # type: ignore[union-attr]
         steps = -(-(settings.local_steps or DEFAULT_LOCAL_STEPS) // rollout) * rollout
-        self.workload = Workload(participation=settings.participation, max_episodes=steps, expected_steps=steps)
+        self.workload = Workload(
+            participation=settings.participation, max_episodes=steps, expected_steps=steps, momentum=self.momentum
+        )
         self._first_rate = template.learning_rate
         self._spare = AveragingLearner(template, self._server_rate)
 

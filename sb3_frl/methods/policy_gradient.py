@@ -11,8 +11,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.utils import get_device
 
 from sb3_frl import extras, limits
-from sb3_frl.aggregators import make_pipeline
 from sb3_frl.aggregators.fedpg_br import FedPgBr
+from sb3_frl.aggregators.history import History
 from sb3_frl.errors import NotCompilableError
 from sb3_frl.federation.adversary import make_attack
 from sb3_frl.federation.group import Workload
@@ -41,6 +41,8 @@ POLICIES: dict[str, type[BasePolicy]] = {
     "CnnPolicy": CnnPolicy,
     "MultiInputPolicy": MultiInputPolicy,
 }
+#: That rule has a memory of its own. More momentum only adds a lag, with which attackers can make training swing.
+HISTORY_MOMENTUM = 0.4
 
 
 def default_rate(round_: int) -> float:
@@ -71,12 +73,19 @@ class PolicyGradient(Method):
         device = get_device("cpu" if small else settings.device)
         super().__init__(settings, policy_class, observation_space, action_space, device)
 
-        self._filters_as_fan = isinstance(make_pipeline(settings.aggregator, settings.aggregator_kwargs).rule, FedPgBr)
+        self._filters_as_fan = isinstance(self._rule, FedPgBr)
+        self._remembers = isinstance(self._rule, History)
         (self._estimator,), _ = ESTIMATORS.create([settings.estimator], settings.estimator_kwargs)
-        step = settings.server_step or ("scsg" if self._filters_as_fan else "plain")
+        step = settings.server_step or ("scsg" if self._filters_as_fan else "guarded" if self._remembers else "plain")
         (self.server_step,), _ = SERVER_STEPS.create([step], settings.server_step_kwargs)
         sizes = settings.batch_range
-        self.workload = Workload(participation=settings.participation, batch_size=sizes, max_episodes=sizes[1])
+        self.workload = Workload(
+            participation=settings.participation,
+            batch_size=sizes,
+            max_episodes=sizes[1],
+            momentum=self.momentum,
+            are_gradients=not isinstance(self.server_step, Scsg),
+        )
         self._batch_sizes = [*sizes, *([self.server_step.batch_size] if isinstance(self.server_step, Scsg) else [])]
         if min(self._batch_sizes) < self._estimator.min_batch_size:
             raise ValueError(
@@ -94,6 +103,8 @@ class PolicyGradient(Method):
     def momentum(self, round_: int) -> float:
         if self.settings.momentum is not None or self._filters_as_fan:
             return self.settings.momentum or 0.0
+        if self._remembers:
+            return HISTORY_MOMENTUM
         return default_momentum(round_ if self.settings.learning_rate is None else 0)
 
     @staticmethod

@@ -53,7 +53,7 @@ class NetworkTransport:
         group = server.groups[sent.group]
         payload = protocol.pack_arrays({name: getattr(sent, name) for name in ("parameters", "constants", "scaling")})
         common: dict[str, Any] = {name: getattr(sent, name) for name in ("round", "group", "batch_size", "progress")}
-        common |= {"terms": self._current_terms(), "momentum": method.momentum(sent.round)}
+        common |= {"terms": self._current_terms(), "momentum": method.site_momentum(sent.round)}
         last_used = dict(zip(group.agents.tolist(), (sent.round - group.records.age).tolist(), strict=True))
         shared, tasks = hashlib.sha256(payload + repr(common).encode()).hexdigest(), {}
         for agent in sent.agents:

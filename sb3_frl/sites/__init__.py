@@ -34,7 +34,7 @@ class Sites:
         rewards: RewardScaling = None,
     ) -> None:
         self._method, self._rewards = method, rewards
-        self.momentum = momentum or Momentum(method.momentum)
+        self.momentum = momentum or Momentum(method.site_momentum)
         self.sources, self._seed = dict(sources), seed
         self.program = self._make_program(self.sources, seed)
         #: Started by the first round, in the process with the id `_owner`.

@@ -8,6 +8,7 @@ from helpers import Guess, federated, weights
 
 from sb3_frl import FedPG, evaluate
 from sb3_frl.storage import yaml_files
+from sb3_frl.wrappers import Physics
 
 CLEAN = """\
 CartPole-v1:
@@ -169,3 +170,17 @@ def test_bad_yaml_gets_a_one_line_error_and_runs_nothing(text, message, monkeypa
         load(text)
     assert "\n" not in str(caught.value)
     assert not Path("sprung").exists()
+
+
+def test_sites_set_the_agents_and_are_saved_and_tested_in_proportion(tmp_path):
+    sites = [{"count": 3}, {"env_kwargs": {"g": 2}, "env_wrapper": {"Physics": {"m": 3}}}]
+    model = FedPG.from_config(None, "Pendulum-v1", sites=sites, env_kwargs={"g": 8}, n_workers=1, seed=0)
+    envs = [gym.make("Pendulum-v1", g=8), Physics(gym.make("Pendulum-v1", g=2), m=3)]
+    first, second = (evaluate(model, env, 2, seed) for seed, env in enumerate(envs))
+    model.save(tmp_path / "model")
+    loaded = FedPG.load(tmp_path / "model", n_workers=1)
+    assert evaluate(loaded, n_episodes=2) == pytest.approx((3 * first + second) / 4)
+    assert loaded.evaluate_sites(2) == pytest.approx([first] * 3 + [evaluate(model, envs[1], 2)])
+    for bad, message in [([], "at least one"), ([{"cuont": 2}], "'count'"), ([{"count": 10**9}], "n_agents")]:
+        with pytest.raises(ValueError, match=message):
+            FedPG.from_config(None, "Pendulum-v1", sites=bad)

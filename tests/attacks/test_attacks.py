@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist, pdist
 
 from sb3_frl import aggregate, geometry, register_attack
 from sb3_frl.aggregators import make_pipeline
-from sb3_frl.aggregators.base import Round
+from sb3_frl.aggregators.base import Round, Rule
 from sb3_frl.attacks import ATTACKS, search
 from sb3_frl.federation.adversary import Adversary, Target, make_attack
 from sb3_frl.federation.placement import deal, place
@@ -103,7 +103,7 @@ def test_adaptive_opposes_the_honest_mean_at_least_as_much_as_its_candidates(rul
     def progress(attack):
         return aggregate(attacked(attack, rows, rule=rule)[0], rule, batch_size=1) @ rows[3:].mean(axis=0)
 
-    others = ["normalized", "shejwalkar", "alie", "ipm", "min_max", "min_sum", "mimic"]
+    others = ["normalized", "shejwalkar", "alie", "ipm", "min_max", "min_sum", "mimic", "decoy", "frame"]
     assert progress("adaptive") <= min(map(progress, others)) + 1e-9
 
 
@@ -154,6 +154,63 @@ def test_a_late_attack_changes_nothing_before_its_round(attack):
     )
     assert np.array_equal(weights(clean.learn()), weights(late.learn()))
     assert not np.array_equal(weights(clean.learn()), weights(late.learn()))
+
+
+def test_bursts_attack_in_their_rounds_only():
+    _, threat = make_attack("sign_flip", {"start_round": 3, "burst": 2, "pause": 3})
+    assert [round_ for round_ in range(12) if threat.is_active(round_)] == [3, 4, 8, 9]
+
+
+def test_a_hidden_shift_is_shared_and_as_many_honest_deviations_long_as_asked():
+    rows = honest(n=30)
+    shifts = attacked("hidden_shift", rows, 9, size=1.5)[0][:9] - rows[:9]
+    goal = -rows[9:].mean(axis=0) / rows.std(axis=0)
+    np.testing.assert_allclose(shifts @ goal, 1.5 * (rows[9:] @ goal).std())
+    cancelled = attacked("hidden_shift", rows, 9, size=1.5, noise="cancelled")[0][:9]
+    np.testing.assert_allclose(cancelled.mean(axis=0), rows[9:].mean(axis=0) + shifts[0])
+    reversed_ = attacked("hidden_reversal", rows, 9, size=1, noise="cancelled")[0]
+    np.testing.assert_allclose(reversed_.mean(axis=0), 0, atol=1e-12)
+
+
+def test_decoys_cancel_and_framers_copy_honest_rows():
+    rows = honest()
+    plain = attacked("hidden_shift", rows)[0][:3]
+    for decoys in ("steady", "spread"):
+        sent = attacked("decoy", rows, decoys=decoys)[0][:3]
+        np.testing.assert_allclose(sent.sum(axis=0), plain.sum(axis=0))
+        assert not np.allclose(sent, plain)
+    np.testing.assert_allclose(attacked("frame", rows)[0][:3], rows[3:6] + plain - rows[:3])
+
+
+def test_blind_drift_never_probes_and_pushes_harder_once_it_gets_through():
+    class Counting(Rule):
+        calls = 0
+
+        def __call__(self, rows, context):
+            Counting.calls += 1
+            return rows.mean(axis=0)
+
+    model = small(aggregator=Counting, attack="blind_drift", n_byzantine=4, n_rounds=6).learn()
+    assert Counting.calls == 6
+    assert model.last_report.groups[0].attack_notes["z"] == 0.5
+
+
+def test_a_plan_across_groups_spares_the_groups_that_the_vote_does_not_need():
+    first, second, third = deal(12, 3)
+    options = {"n_agents": 12, "n_groups": 3, "placement": first[:1] + second[:2] + third[:2], "n_rounds": 1}
+    model = small(attack="across_groups", **options).learn()
+    assert [bool(group.attack_notes) for group in model.last_report.groups] == [False, True, True]
+
+
+def test_false_reports_reach_the_server_and_move_its_scaling_only_with_a_majority():
+    def gain(n_byzantine):
+        model = small(attack="false_reports", attack_kwargs={"lie": "high"}, n_byzantine=n_byzantine).learn()
+        report = model.last_report.groups[0]
+        assert np.array_equal(report.returns.min(axis=1) > 1000, report.attackers)
+        return model.broadcast()[0].scaling[1]
+
+    assert np.allclose(gain(2), gain(0), rtol=0.6)
+    assert (gain(4) < gain(0) / 100).all()
 
 
 def test_a_registered_attack_is_found_by_name_and_its_shape_is_checked():

@@ -17,7 +17,7 @@ from sb3_frl.experiments.store import Store
 from sb3_frl.experiments.summary import Table, estimate
 
 DOCS = Path(__file__).parents[2] / "docs"
-MEASURES = ["test_reward", "first_test", "at_round_100", "first_round_at_475"]
+MEASURES = ["test_reward", "first_test", "at_round_100", "first_round_at_475", "best_test"]
 
 
 def export(name, folder):
@@ -25,9 +25,9 @@ def export(name, folder):
     store = Store(folder)
     keys, lines = store.plan()["keys"], []
     for run in (run for run in store.rows() if "curve" in run):
-        curve = {point["round"]: round(point["test_reward"], 1) for point in run["curve"]}
+        curve = {point["round"]: round(point["test_reward"], 2) for point in run["curve"]}
         solved = next((round_ for round_, reward in curve.items() if reward >= 475), "")
-        measures = [curve[max(curve)], curve[min(curve)], curve.get(100, ""), solved]
+        measures = [curve[max(curve)], curve[min(curve)], curve.get(100, ""), solved, max(curve.values())]
         lines.append([run["env"], *(run["labels"].get(key, "") for key in keys), run["seed"], *measures])
     with (DOCS / "results" / f"{name}.csv").open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([["env", *keys, "seed", *MEASURES], *lines])

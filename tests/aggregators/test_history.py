@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+from helpers import small, weights
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sb3_frl import FedPG, geometry
+from sb3_frl.aggregators import history, make_pipeline
+from sb3_frl.aggregators.base import Round
+from sb3_frl.aggregators.coalitions import weights_by_score
+
+
+def results(rounds, **known):
+    pipeline, states = make_pipeline("history"), []
+    for number, rows in enumerate(rounds):
+        result = pipeline(rows, Round(number=number, members=np.arange(len(rows)), **known), states)
+        states = result.states
+        yield result
+
+
+def noise(n_rounds=40, n=30, d=150, seed=0):
+    """Nearly all of its variance lies along three directions, as that of policy gradients does."""
+    generator = np.random.default_rng(seed)
+    strong = generator.normal(size=(n_rounds, n, 3)) @ generator.normal(size=(3, d))
+    return 3 * strong + generator.normal(size=(n_rounds, n, d))
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.sampled_from([1, 7, 16, 50, 2100]))
+def test_inner_products_match_numpy(n, m, d):
+    rows, others = (np.random.default_rng(count).normal(size=(count, d)).astype(np.float32) for count in (n, m))
+    np.testing.assert_allclose(geometry.inner_products(rows, others), rows.astype(float) @ others.T, atol=1e-3)
+    np.testing.assert_allclose(geometry.inner_products(rows), rows.astype(float) @ rows.T, atol=1e-3)
+
+
+def test_a_score_leaves_out_a_minority_on_either_side_and_nobody_of_an_even_spread():
+    scores = np.array([0, 0, 0, 0, 0, 9.0, 9.0])
+    assert weights_by_score(scores).tolist() == weights_by_score(-scores).tolist() == [1, 1, 1, 1, 1, 0, 0]
+    assert weights_by_score(np.arange(7.0)).min() == 1
+
+
+@pytest.mark.parametrize("f", [1, 9, 13])
+@pytest.mark.parametrize("steady", [True, False])
+def test_a_shift_far_below_the_noise_is_found_if_it_is_steady_and_a_larger_one_if_it_is_shared(f, steady):
+    rounds, generator = noise(), np.random.default_rng(1)
+    rounds[:, :f] += 0.7 * generator.normal(size=150) if steady else 5 * generator.normal(size=(40, 1, 150))
+    found = list(results(rounds))[-1].weights
+    assert found[f:].mean() > 0.9
+    assert found[:f].max() < 0.1 or (f == 1 and not steady)  # one noisy agent is no coalition, and is only clipped
+
+
+def test_pairs_of_decoys_do_not_hide_the_shift():
+    rounds, generator = noise(), np.random.default_rng(1)
+    decoys = generator.normal(size=(6, 150))
+    rounds[:, :12] += 0.5 * generator.normal(size=150) + np.concatenate([decoys, -decoys])
+    assert list(results(rounds))[-1].weights[:12].max() < 0.1
+
+
+def test_without_attackers_it_is_nearly_as_precise_as_the_mean():
+    rounds = noise()
+    error = np.square([result.update for result in results(rounds)][10:]).mean()
+    assert error < 1.35 * np.square(rounds[10:].mean(axis=1)).mean()
+
+
+def test_committees_find_attackers_who_are_neighbours(monkeypatch):
+    monkeypatch.setattr(history, "COMMITTEE", 40)
+    rounds = noise(25, n=118)
+    rounds[:, :30] += np.random.default_rng(1).normal(size=150)
+    last = list(results(rounds))[-1]
+    assert last.states[0]["products"].shape == (118, 40)
+    assert last.weights[:30].max() < 0.1 < 0.9 < last.weights[30:].mean()
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 10**6), st.integers(1, 12), st.sampled_from([1, 3, 40]))
+def test_no_minority_takes_the_result_further_than_the_bound(seed, n, d):
+    generator, f = np.random.default_rng(seed), (n - 1) // 2
+    rounds = (generator.normal(size=(8, n, d)) + 50) * 10.0 ** generator.integers(-9, 9, (8, 1, 1))
+    rounds[:, :f] *= generator.choice([0, -1, 1.01, 1e3, 1e100], (8, 1, 1))
+    for honest, result in zip(rounds[:, f:], results(rounds), strict=True):
+        diagonal = np.linalg.norm(np.ptp(honest, axis=0))
+        assert np.linalg.norm(result.update - honest.mean(axis=0)) <= 2.001 * diagonal
+
+
+def test_momentum_starts_as_a_mean_and_then_follows_beta():
+    rounds = [np.full((5, 2), value) for value in (4.0, 8.0, 16.0)]
+    assert [result.update[0] for result in results(rounds, momentum=0.5)] == [4, 6, 11]
+
+
+def test_with_rare_rewards_it_waits_and_then_uses_what_the_median_would_drop():
+    rounds = np.zeros((12, 20, 30))
+    for number, rows in enumerate(rounds):
+        rows[number % 5 :: 5] = 1 + np.random.default_rng(number).normal(size=(4, 30))
+    found = list(results(rounds, momentum=0.4))
+    assert not any(result.weights.any() for result in found[:4])
+    assert all(result.update.mean() > 0.05 for result in found[5:])
+
+
+def test_an_agent_stays_left_out_across_rounds_in_which_it_is_screened():
+    rounds = noise()
+    rounds[:, 3] += 2
+    rounds[30:39, 3], rounds[35:, 0] = np.nan, np.nan
+    rounds[39, 3] -= 2
+    last = list(results(rounds))[-1]
+    assert last.weights[3] == last.weights[0] == 0
+    assert last.weights.sum() > 25
+
+
+def test_gradients_are_shortened_along_the_directions_of_disagreement_only():
+    rounds = np.random.default_rng(0).normal(size=(15, 30, 2, 40)) + 20
+    rounds[:, :, 0] += 30 * np.random.default_rng(1).normal(size=(15, 30, 1))
+    rounds = rounds.reshape(15, 30, 80)
+    plain, whitened = (list(results(rounds, are_gradients=flag))[-1].update for flag in (False, True))
+    assert whitened[:40].mean() < 0.3 * plain[:40].mean()
+    assert whitened[40:].mean() > 0.7 * plain[40:].mean()
+
+
+@pytest.mark.parametrize("options", [{"attack": "adaptive"}, {"attack": "false_reports", "participation": 0.7}])
+def test_training_goes_on_from_a_file_as_it_would_have(options, tmp_path):
+    model = small(aggregator="history", n_rounds=6, **options).learn()
+    model.save(tmp_path / "model")
+    loaded = FedPG.load(tmp_path / "model", n_workers=1)
+    assert not model.agent_momentum.last
+    assert np.array_equal(*(weights(each.learn(reset_num_timesteps=False)) for each in (model, loaded)))
