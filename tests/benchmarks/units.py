@@ -10,7 +10,7 @@ from common import header, row
 from gymnasium import spaces
 
 from sb3_frl import CompiledEnv, Federated, FedPG, evaluate
-from sb3_frl.envs.heating import heating_sites
+from sb3_frl.envs.heating import Heating, heating_sites
 
 SCALE, OFFSET = np.array([1000, 0.01, 50, 3]), np.array([293, -5, 120, 0])
 SEEDS = range(5)
@@ -54,13 +54,37 @@ def pendulum():
         row(attack or "no attack", *map(summary, scores))
 
 
+class Rescaled(Heating):
+    """Temperatures from 293 K in tens, prices from 250 in hundreds, and the time in days."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (8,))
+
+    def observe(self):
+        time = self.quarter / 4 % 24
+        now, soon = int(time), int(time + 2) % 24
+        return (
+            (self.air - 293) / 10,
+            (self.walls - 293) / 10,
+            (self.outside - 293) / 10,
+            (self.prices[now] - 250) / 100,
+            (self.prices[soon] - 250) / 100,
+            time / 24,
+            (self.comfort[now] - 293) / 10,
+            (self.comfort[soon] - 293) / 10,
+        )
+
+
 def heating():
-    header("FedPG, 8 houses in raw units", "normalised", "not normalised")
+    def score(sites, **options):
+        return FedPG("MlpPolicy", sites, **options).learn().evaluate_sites().mean()
+
+    raw = heating_sites(8)
+    clean = [Rescaled(heat_loss=site.heat_loss, climate=site.climate, prices=site.prices) for site in raw]
+    header("FedPG, 8 houses", "scaled by hand", "raw units", "the same, not normalised")
     for attack in (None, "normalized"):
-        build = functools.partial(FedPG, "MlpPolicy", heating_sites(8), attack=attack)
+        cases = [(clean, None), (raw, None), (raw, False)]
         scores = [
-            [build(seed=seed, normalize_observations=on).learn().evaluate_sites().mean() for seed in SEEDS]
-            for on in (None, False)
+            [score(sites, seed=s, attack=attack, normalize_observations=on) for s in SEEDS] for sites, on in cases
         ]
         row(attack or "no attack", *map(summary, scores))
 
