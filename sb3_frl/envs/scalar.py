@@ -30,7 +30,7 @@ _HALF = np.uint64(32)
 _NUMBERS = (types.Boolean, types.Integer, types.Float, types.IntEnumMember)
 
 
-@overload(float)
+@overload(float, strict=False)
 def _float_of_bool(value: Any) -> Any:
     """Numba has none, and ``float(x > 0)`` is how people write a reward."""
     return (lambda value: 1.0 if value else 0.0) if isinstance(value, types.Boolean) else None

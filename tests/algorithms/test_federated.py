@@ -127,11 +127,10 @@ def test_schedules_run_once_over_the_whole_training():
 
 
 def test_every_attack_and_the_rules_with_state_or_a_server_env_run():
-    clean = weights(federated(aggregator="fedavg", n_rounds=1).learn())
+    options = {"aggregator": "fedavg", "n_agents": 5, "n_rounds": 1}  # some attacks hide in the honest agents' spread
+    clean = weights(federated(**options).learn())
     for attack in set(ATTACKS.built_in) - {"reward_shuffle"}:  # CartPole's rewards are all alike
-        assert not np.array_equal(
-            clean, weights(federated(aggregator="fedavg", attack=attack, n_byzantine=2, n_rounds=1).learn())
-        ), attack
+        assert not np.array_equal(clean, weights(federated(attack=attack, n_byzantine=2, **options).learn())), attack
     assert federated(aggregator="fltrust").learn().num_timesteps == 2 * 4 * 32
     assert np.isfinite(weights(federated(aggregator="centered_clipping", momentum=0.5).learn())).all()
 
