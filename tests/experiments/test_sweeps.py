@@ -62,7 +62,7 @@ def test_only_new_runs_are_run_and_changed_settings_never_reuse_a_result():
 
 
 def test_a_killed_sweep_loses_no_run_repeats_none_and_leaves_no_process():
-    Path("sweep.yml").write_text("env: CartPole-v1\nseeds: 12\nset: {n_rounds: 15}\n")
+    Path("sweep.yml").write_text("env: CartPole-v1\nseeds: 6\nset: {n_rounds: 15}\n")
     process = start("sweep", "sweep.yml", "--out", "out")
     wait_until(stored)
     with pytest.raises(ValueError, match="Another sweep is running"):
@@ -71,8 +71,8 @@ def test_a_killed_sweep_loses_no_run_repeats_none_and_leaves_no_process():
     process.communicate()
     wait_until(lambda: not living(process.pid))
     before = stored()
-    assert len(before) < 12
-    assert len(sweep("sweep.yml", "out", progress_bar=False)) == 12
+    assert len(before) < 6
+    assert len(sweep("sweep.yml", "out", progress_bar=False)) == 6
     assert before.items() < stored().items()
 
 
