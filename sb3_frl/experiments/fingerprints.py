@@ -14,13 +14,14 @@ import pkgutil
 import sys
 import time
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch as th
 
+from sb3_frl.transports.assignments import names_in
 from sb3_frl.version import VERSION
 
 PACKAGE = Path(__file__).parent.parent
@@ -48,13 +49,6 @@ def versions(*simulators: str) -> dict[str, str]:
     }
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-
-
 def _definition(value: types.FunctionType | type) -> list[object]:
     """What decides how a function or class behaves."""
     if isinstance(value, type):
@@ -64,7 +58,7 @@ def _definition(value: types.FunctionType | type) -> list[object]:
             if name != "_abc_impl" and (not name.startswith("__") or isinstance(item, types.FunctionType))
         }
         return [value.__bases__, own]
-    used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
+    used = {name: value.__globals__[name] for name in names_in(value.__code__) if name in value.__globals__}
     return [value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, used, vars(value)]
 
 

@@ -22,15 +22,21 @@ import numpy as np
 
 T = TypeVar("T")
 
-LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CONSTRUCTORS = {"dict", "list", "tuple", "float", "int", "np.array", "numpy.array", "np.zeros", "np.ones"}
 _MISSING = object()
 
 
-def _is_users(module: object) -> bool:
+def file_outside_libraries(module: object) -> str | None:
+    """The module's file, unless it has none or is installed with Python or its packages."""
     file = vars(module).get("__file__") if type(module) is types.ModuleType else None
-    return isinstance(file, str) and file.endswith(".py") and not file.startswith((*LIBRARIES, _OURS))
+    return file if isinstance(file, str) and not file.startswith(_LIBRARIES) else None
+
+
+def _is_users(module: object) -> bool:
+    file = file_outside_libraries(module)
+    return file is not None and file.endswith(".py") and not file.startswith(_OURS)
 
 
 def _is_plain(value: object) -> bool:
@@ -86,8 +92,12 @@ class _Finder(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(part) for part in code.co_consts if isinstance(part, types.CodeType)))
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that code names, its inner functions included, in a fixed order."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from names_in(constant)
 
 
 def _look_up(module: str, path: Iterable[str]) -> Any:
@@ -109,7 +119,7 @@ class Assignments:
                 if isinstance(item, type):
                     places |= {("__main__", (item.__qualname__, name)) for name in vars(item)}
                 else:
-                    places |= {("__main__", (name,)) for name in _names_in(item.__code__)}
+                    places |= {("__main__", (name,)) for name in names_in(item.__code__)}
         seen, todo = {"__main__"}, finder.code
         while todo:
             item = todo.pop()

@@ -6,14 +6,13 @@ import signal
 import sys
 import threading
 import time
-import types
 from collections.abc import Callable
 from concurrent.futures import Future
 
 import loky
 
 from sb3_frl.kernels.threads import n_cores
-from sb3_frl.transports.assignments import LIBRARIES
+from sb3_frl.transports.assignments import file_outside_libraries
 from sb3_frl.transports.pool import ServiceHolder
 
 _VARIABLES = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -42,8 +41,7 @@ def _follow_parent(parent: int) -> None:
 def _modules_edited_since(moment: float) -> bool:
     """Whether a worker may hold an older version of one of the user's modules than this process."""
     for module in list(sys.modules.values()):
-        file = vars(module).get("__file__") if type(module) is types.ModuleType else None
-        if isinstance(file, str) and not file.startswith(LIBRARIES):
+        if file := file_outside_libraries(module):
             with contextlib.suppress(OSError):
                 if moment < os.stat(file).st_mtime < time.time():
                     return True
