@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from sb3_frl.ensemble.policy import EnsembleVotingPolicy as EnsembleVotingPolicy
     from sb3_frl.envs.compiled_env import CompiledEnv as CompiledEnv
     from sb3_frl.errors import TooFewAgentsError as TooFewAgentsError
+    from sb3_frl.experiments.metrics import register_metric as register_metric
     from sb3_frl.experiments.report import report as report
     from sb3_frl.experiments.runner import sweep as sweep
     from sb3_frl.federation.messages import Broadcast as Broadcast
@@ -59,6 +60,7 @@ _HOMES = {
     "Reply": "federation.messages",
     "RoundReport": "federation.report",
     "TooFewAgentsError": "errors",
+    "register_metric": "experiments.metrics",
     "sweep": "experiments.runner",
     "report": "experiments.report",
 }

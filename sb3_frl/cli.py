@@ -25,7 +25,7 @@ Overrides = Annotated[
 ServerFolder = Annotated[Path, typer.Argument(help="The server's folder.")]
 Imports = Annotated[
     list[str] | None,
-    typer.Option("--import", metavar="MODULE", help="Import a module that registers envs, rules or attacks."),
+    typer.Option("--import", metavar="MODULE", help="Import a module that registers parts of your own."),
 ]
 AllowPickle = Annotated[bool, typer.Option("--allow-pickle", help="Load custom objects. This runs code from the file.")]
 
@@ -249,7 +249,7 @@ def revoke(folder: ServerFolder, agent: Annotated[int, typer.Argument(help="The 
 
 @app.command("list")
 def list_(modules: Imports = None) -> None:
-    """List the rules, attacks, estimators, server steps, configs and sweeps, with their options."""
+    """List the rules, attacks, estimators, server steps, metrics, configs and sweeps, with their options."""
     from sb3_frl.experiments.catalogue import catalogue
 
     _import(modules)

@@ -5,6 +5,7 @@ from typing import Any
 from sb3_frl.aggregators import AGGREGATORS
 from sb3_frl.algorithms import configs
 from sb3_frl.attacks import ATTACKS
+from sb3_frl.experiments.metrics import METRICS
 from sb3_frl.experiments.plan import SWEEPS
 from sb3_frl.federation.steps import SERVER_STEPS
 from sb3_frl.registry import Registry
@@ -27,6 +28,7 @@ def catalogue() -> str:
         "Attacks (all take start_round and knowledge)": _parts(ATTACKS),
         "Estimators": _parts(ESTIMATORS),
         "Server steps": _parts(SERVER_STEPS),
+        "Metrics (all take column)": _parts(METRICS),
         "Configs": {name: ", ".join(yaml_files.read(configs.locate(name))) for name in configs.names()},
         "Sweeps": {name: yaml_files.read(SWEEPS / f"{name}.yml").get("title", "") for name in configs.names(SWEEPS)},
     }

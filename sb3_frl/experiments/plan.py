@@ -13,7 +13,9 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from sb3_frl import limits, registry
 from sb3_frl.algorithms import configs
+from sb3_frl.experiments import metrics
 from sb3_frl.experiments.run import Run
+from sb3_frl.experiments.table import COLUMNS
 from sb3_frl.registry import canonical, options
 from sb3_frl.settings import DEFAULT_AGENTS, Mark, marked, usual_attackers
 from sb3_frl.storage import yaml_files
@@ -53,8 +55,11 @@ class SweepFile:
     grid: dict[str, Any] | list[dict[str, Any]] | None = None
     baselines: list[str] | None = None
     test_episodes: PositiveInt = 10
-    #: Tests during a run, for its learning curve. The last is the result.
+    #: Tests after the one at round 0, for a run's learning curve. The last is the result.
     curve_points: PositiveInt = 10
+    #: Names, or names with their options.
+    metrics: object = None
+    keep_models: bool = False
 
 
 def _meaning(name: str, value: Any) -> Any:
@@ -101,16 +106,18 @@ class Plan:
     #: The grid's keys, in the file's order.
     keys: list[str]
     runs: list[Run]
+    #: By their columns in ``results.csv``.
+    metrics: dict[str, metrics.Choice]
+    keep_models: bool
 
 
 def load(source: str | os.PathLike | Mapping[str, Any]) -> Plan:
     """Read a sweep file, a shipped one by its name, or the same keys in a dict."""
     path = None if isinstance(source, Mapping) else configs.locate(source, SWEEPS, "sweep")
     document = source if isinstance(source, Mapping) else yaml_files.read(cast(Path, path))
+    verbatim = ("set", "grid", "title", "env", "config", "metrics")
     spec = registry.build(
-        SweepFile,
-        {k: v if k in ("set", "grid", "title", "env", "config") else interpret(k, v) for k, v in document.items()},
-        "sweep key",
+        SweepFile, {k: v if k in verbatim else interpret(k, v) for k, v in document.items()}, "sweep key"
     )
     config: str | os.PathLike | None = spec.config
     if path is not None and config is not None and (path.parent / config).is_file() and path.parent / config != path:
@@ -128,6 +135,9 @@ def load(source: str | os.PathLike | Mapping[str, Any]) -> Plan:
     keys = list(dict.fromkeys([axis[0].key for axes in grids for axis in axes] + ["baseline"] * bool(baselines)))
     if clash := {"seed", "env"} & {*keys, *(spec.set or {})}:
         raise ValueError(f"{clash.pop()!r} cannot be set or swept here: list seeds and env at the top of the file")
+    columns = metrics.columns(spec.metrics if isinstance(spec.metrics, list) else [spec.metrics or {}])
+    if taken := columns.keys() & {*keys, *COLUMNS}:
+        raise ValueError(f"metrics: results.csv has a column {taken.pop()!r} already: give the metric a column: NAME")
 
     cells = []
     for env in envs:
@@ -157,7 +167,7 @@ def load(source: str | os.PathLike | Mapping[str, Any]) -> Plan:
     ]
     if not runs:
         raise ValueError("The sweep has no runs: give it at least one env, seed and grid")
-    return Plan(str(spec.title or (path.stem if path else "Sweep")), keys, runs)
+    return Plan(str(spec.title or (path.stem if path else "Sweep")), keys, runs, columns, spec.keep_models)
 
 
 def _distinct(cells: Iterable[_Cell], keys: Sequence[str]) -> list[_Cell]:

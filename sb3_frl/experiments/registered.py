@@ -1,4 +1,4 @@
-"""The envs, rules and attacks that a sweep names, as they were registered when it began."""
+"""The envs, rules, attacks and metrics that a sweep names, as they were registered when it began."""
 
 import contextlib
 import dataclasses
@@ -12,10 +12,11 @@ from sb3_frl.aggregators import AGGREGATORS
 from sb3_frl.attacks import ATTACKS
 from sb3_frl.envs.compiled_env import CompiledEnv
 from sb3_frl.experiments.fingerprints import Fingerprint
+from sb3_frl.experiments.metrics import METRICS
 from sb3_frl.registry import canonical
 from sb3_frl.sources.ids import portable_spec
 
-_REGISTRIES = (AGGREGATORS, ATTACKS)
+_REGISTRIES = (AGGREGATORS, ATTACKS, METRICS)
 #: The packages that may provide the simulator behind a family of Gymnasium's envs.
 _SIMULATORS = {"gymnasium.envs.mujoco": ("mujoco",), "gymnasium.envs.box2d": ("box2d", "box2d-py")}
 
@@ -83,7 +84,12 @@ class Registered:
 
     def _named(self, strings: Iterable[str]) -> list[tuple[str, str]]:
         names = set(map(canonical, strings)) if self._parts else set()
-        return [key for key in self._parts if key[1] in names]
+        return [key for key in self._parts if key[1] in names and key[0] != METRICS.kind]
+
+    def metric_digest(self, name: str) -> str | None:
+        """None for a built-in one. A metric has no part in training, so it is none of what a run uses."""
+        part = self._parts.get((METRICS.kind, name))
+        return None if part is None else _fingerprint(f"the metric {name!r}", part).digest
 
     def digests(self, env_ids: Iterable[str], settings: Mapping[str, object]) -> dict[str, str]:
         return {" ".join(key): each.digest for key, each in self._used(env_ids, settings).items()}

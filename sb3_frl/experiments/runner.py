@@ -3,22 +3,24 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from sb3_frl.experiments import isolation
+from sb3_frl.experiments import isolation, metrics
 from sb3_frl.experiments import plan as plans
-from sb3_frl.experiments.fingerprints import Inputs
+from sb3_frl.experiments.fingerprints import Fingerprint, Inputs
 from sb3_frl.experiments.registered import Registered
-from sb3_frl.experiments.run import Run, execute, key_of
+from sb3_frl.experiments.run import Run, execute, key_of, measure_stored
 from sb3_frl.experiments.store import Record, Store
 from sb3_frl.experiments.table import write_csv
 from sb3_frl.experiments.worker import SweepService, Task, first_mistake
 from sb3_frl.kernels.threads import n_cores
-from sb3_frl.storage.files import claimed, require_writable
+from sb3_frl.storage.files import claimed, require_writable, write_atomically
 from sb3_frl.transports.cluster import ray_workers
 from sb3_frl.transports.pool import Worker, WorkerPool
 from sb3_frl.transports.processes import ProcessWorker
@@ -53,7 +55,21 @@ class _Job(NamedTuple):
     run: Run
     identity: Record
     key: str
+    #: Its record, if it has been trained.
+    stored: Record | None
+    #: The metrics that it lacks, by their digests.
+    wanted: dict[str, metrics.Choice]
     done: bool
+
+
+@dataclasses.dataclass
+class _Content:
+    """Arrives in a worker as a file's bytes, which are not read before they are sent."""
+
+    path: Path
+
+    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
+        return bytes, (self.path.read_bytes(),)
 
 
 class _Sweep:
@@ -61,7 +77,13 @@ class _Sweep:
         self._plan, self._store, self._n_workers, self._cluster = plan, store, n_workers, cluster
         registered = Registered(env_id for run in plan.runs for env_id in run.env_ids)
         self._identities = [run.identity(registered) for run in plan.runs]
-        users = any(registered.has_users_code(run.env_ids, run.settings) for run in plan.runs)
+        code = {choice.name: registered.metric_digest(choice.name) for choice in plan.metrics.values()}
+        self._columns = {
+            column: key_of([choice.name, Fingerprint(sorted(choice.options.items())).digest, code[choice.name]])
+            for column, choice in plan.metrics.items()
+        }
+        self._metrics = {self._columns[column]: choice for column, choice in plan.metrics.items()}
+        users = any(code.values()) or any(registered.has_users_code(run.env_ids, run.settings) for run in plan.runs)
         self._service = SweepService(registered.pickled(users), users, users and isolation.CAN_FORK and cluster is None)
         compiled = (run for run in plan.runs if registered.is_compiled_env(run.env) and "algorithm" not in run.settings)
         bare = (Run(run.env, {}, 0, {"env_kwargs": run.settings.get("env_kwargs")}, 1, 1) for run in compiled)
@@ -77,12 +99,42 @@ class _Sweep:
             key = key_of(identity)
             while (record := self._store.result(key)) and (changes := self._inputs.changes(record.get("inputs", {}))):
                 key = key_of([key, changes])
-            jobs.append(_Job(run, identity, key, "test_reward" in (record or {})))
+            stored = record if record and "test_reward" in record else None
+            has = {digest for digest, each in (stored or {}).get("measured", {}).items() if not each["error"]}
+            wanted = {digest: choice for digest, choice in self._metrics.items() if digest not in has}
+            lacks_model = self._plan.keep_models and not self._store.model(key).is_file()
+            jobs.append(_Job(run, identity, key, stored, wanted, bool(stored) and not wanted and not lacks_model))
         return jobs
+
+    def _call(self, job: _Job, n_workers: int) -> Callable[[], Record]:
+        """A run is trained again only if a model is needed that was not kept."""
+        path, keeps = self._store.model(job.key), self._plan.keep_models
+        needs_model = any(choice.build().needs_model for choice in job.wanted.values())
+        if job.stored is None or (not path.is_file() if keeps else needs_model):
+            return functools.partial(execute, job.run, n_workers, job.wanted, keeps)
+        saved: Any = _Content(path) if needs_model else None
+        return functools.partial(measure_stored, job.run, job.stored, saved, job.wanted)
+
+    def _save(self, job: _Job, record: Record) -> None:
+        """Nothing that was stored of the run is lost, even if this attempt has failed."""
+        old = job.stored or {}
+        if "inputs" in record:
+            started = record.pop("started")
+            read = {name: self._inputs.digest(name, started) for name in record["inputs"]}
+            record["inputs"] = old.get("inputs", {}) | read
+        if "model" in record:
+            write_atomically(self._store.model(job.key), record.pop("model"))
+        if old and "error" in record:
+            logging.getLogger("sb3_frl").warning("Run %s keeps its stored result: %s", job.key, record["error"])
+            record = {"measured": dict.fromkeys(job.wanted, metrics.Measured(None, record["error"])._asdict())}
+        measured = {"measured": old.get("measured", {}) | record.get("measured", {})}
+        self._store.save_result(job.key, job.identity | old | record | measured)
 
     def check(self) -> None:
         """Raise the first mistake in any cell that is still to run. A user's code is not run in this process."""
-        call = functools.partial(first_mistake, [job.run for job in self.jobs() if not job.done])
+        call = functools.partial(
+            first_mistake, [job.run for job in self.jobs() if not job.done], [*self._metrics.values()]
+        )
         found: Record = {}
         if not self._service.has_users_code:
             found = call()
@@ -94,22 +146,21 @@ class _Sweep:
     def carry_out(self, progress_bar: bool) -> None:
         """Make the runs that the folder lacks, and that this sweep has not tried yet."""
         jobs = self.jobs()
-        listing = [{"key": key, "env": run.env, "labels": run.labels, "seed": run.seed} for run, _, key, _ in jobs]
-        self._store.save_plan({"title": self._plan.title, "keys": self._plan.keys, "runs": listing})
+        listing = [{"key": key, "env": run.env, "labels": run.labels, "seed": run.seed} for run, _, key, *_ in jobs]
+        self._store.save_plan(
+            {"title": self._plan.title, "keys": self._plan.keys, "runs": listing, "metrics": self._columns}
+        )
         pending = list({job.key: job for job in jobs if not job.done and job.key not in self._tried}.values())
         if not pending:
             return
         self._tried.update(job.key for job in pending)
         cores_each = 1 if self._cluster else max((self._n_workers or n_cores()) // len(pending), 1)
-        calls = [functools.partial(execute, job.run, cores_each) for job in pending]
+        calls = [self._call(job, cores_each) for job in pending]
         total = len({job.key for job in jobs})
         with tqdm(total=total, initial=total - len(pending), unit="run", smoothing=0, disable=not progress_bar) as bar:
 
             def ended(index: int, record: Record) -> None:
-                if "inputs" in record:
-                    started = record.pop("started")
-                    record["inputs"] = {name: self._inputs.digest(name, started) for name in record["inputs"]}
-                self._store.save_result(pending[index].key, pending[index].identity | record)
+                self._save(pending[index], record)
                 bar.update()
 
             service = dataclasses.replace(self._service, to_compile=self._to_compile)

@@ -1,4 +1,7 @@
-"""A sweep's folder: ``plan.json`` lists the runs that it asks for, and ``runs/`` holds one file for each that ended."""
+"""A sweep's folder: ``plan.json`` lists the runs that it asks for, and ``runs/`` holds one file for each that ended.
+
+A run's file has its metrics under digests of their code and options, and the plan says which digest is which column.
+"""
 
 import json
 import logging
@@ -31,12 +34,24 @@ class _Plan(_Shape):
     title: str
     keys: list[str]
     runs: list[_PlannedRun]
+    metrics: dict[str, str] = pydantic.Field(default_factory=dict)
 
 
 class _Point(_Shape):
     round: int
     timesteps: int
     test_reward: float
+
+
+class _Measured(_Shape):
+    value: float | None
+    error: str | None
+
+
+class _Trust(_Shape):
+    round: int
+    #: For each agent, in hundredths.
+    trust: list[int | None]
 
 
 class _Result(_Shape):
@@ -49,6 +64,8 @@ class _Result(_Shape):
     warnings: list[str]
     versions: dict[str, str]
     inputs: dict[str, str | None] = pydantic.Field(default_factory=dict)
+    measured: dict[str, _Measured] = pydantic.Field(default_factory=dict)
+    trust: list[_Trust] = pydantic.Field(default_factory=list)
 
 
 class _Failure(_Shape):
@@ -86,7 +103,7 @@ class Store:
         except pydantic.ValidationError:
             raise ValueError(f"{path} is damaged: {advice}, which writes it again and keeps the runs") from None
         runs = {(run["key"], frozenset(run["labels"].items())): run for run in plan["runs"]}
-        return plan | {"runs": list(runs.values())}
+        return {"metrics": {}} | plan | {"runs": list(runs.values())}
 
     def save_plan(self, plan: Record) -> None:
         self._write(self.folder / "plan.json", plan)
@@ -109,7 +126,21 @@ class Store:
     def save_result(self, key: str, record: Record) -> None:
         self._write(self.folder / "runs" / f"{key}.json", record)
 
+    def model(self, key: str) -> Path:
+        return self.folder / "models" / f"{key}.zip"
+
     def rows(self) -> list[Record]:
-        """The plan's runs that have ended, each with its record."""
-        ended = ((run, self.result(run["key"])) for run in self.plan()["runs"])
-        return [record | run for run, record in ended if record is not None]
+        """The plan's runs that have ended, each with its record and its ``metrics`` by column.
+
+        A run whose metric has failed has both its ``test_reward`` and an ``error``.
+        """
+        plan, rows = self.plan(), []
+        for run in plan["runs"]:
+            if (record := self.result(run["key"])) is not None:
+                found = {name: record.get("measured", {}).get(digest, {}) for name, digest in plan["metrics"].items()}
+                errors = [
+                    f"The metric {name} failed: {each['error']}" for name, each in found.items() if each.get("error")
+                ]
+                values = {name: each.get("value") for name, each in found.items()}
+                rows.append(({"error": errors[0]} if errors else {}) | record | run | {"metrics": values})
+        return rows

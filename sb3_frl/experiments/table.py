@@ -7,6 +7,9 @@ import re
 from sb3_frl.experiments.store import Record, Store
 from sb3_frl.storage.files import write_atomically
 
+#: The columns besides the grid's keys, the metrics and an ensemble's shares.
+COLUMNS = ("env", "seed", "test_reward", "rounds", "timesteps", "seconds", "error", "run", "model")
+
 
 def flat_rows(store: Store) -> list[Record]:
     keys, rows = store.plan()["keys"], []
@@ -20,10 +23,13 @@ def flat_rows(store: Store) -> list[Record]:
         }
         outcome |= {
             "seconds": run.get("seconds"),
+            **run["metrics"],
             **run.get("ensemble", {}),
             "error": run.get("error"),
             "run": run["key"],
         }
+        if (model := store.model(run["key"])).is_file():
+            outcome["model"] = model.relative_to(store.folder).as_posix()
         rows.append(row | {name if name not in row else f"{name}_result": value for name, value in outcome.items()})
     return rows
 

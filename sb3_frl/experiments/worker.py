@@ -12,18 +12,20 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from sb3_frl.experiments import registered
+from sb3_frl.experiments import metrics, registered
 from sb3_frl.experiments.fingerprints import Reading
 from sb3_frl.experiments.isolation import in_a_fork
 from sb3_frl.experiments.run import Run, execute
 from sb3_frl.experiments.store import Record
 
 
-def first_mistake(runs: Sequence[Run]) -> Record:
+def first_mistake(runs: Sequence[Run], wanted: Sequence[metrics.Choice]) -> Record:
     """Build every cell's model, so that a mistake in the last one shows before the first one runs."""
     for run in {(run.env, *run.labels.items()): run for run in runs}.values():
         try:
-            run.build().close()
+            with contextlib.closing(run.build()) as model:
+                for choice in wanted:
+                    choice.build().check(model, run.env)
         except (ValueError, ImportError) as error:
             cell = ", ".join([run.env, *(f"{name}={text}" for name, text in run.labels.items())])
             return {"mistake": f"Cell {cell}: {error}"}
