@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_frl import Federated, FedPG
@@ -156,3 +157,20 @@ def start(*arguments):
     return subprocess.Popen(
         [sys.executable, "-c", script, *arguments], process_group=0, stderr=subprocess.PIPE, text=True
     )
+
+
+class Scored(Guess):
+    """Its last ``info`` has `is_success` if the last action was right, and the `cost` of the episode."""
+
+    def reset(self, **kwargs):
+        self.cost = 0.0
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        observation, reward, done, cut, _ = super().step(action)
+        self.cost -= reward
+        return observation, reward, done, cut, {"is_success": np.bool_(reward == 0), "cost": self.cost, "note": "text"}
+
+
+def scored(target=1):
+    return Monitor(Scored(target=target), info_keywords=("cost", "note"))

@@ -42,6 +42,7 @@ from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.federation.budget import Budget
 from sb3_frl.federation.health import AgentHealth, health_of
 from sb3_frl.federation.messages import Broadcast, Fault, Reply
+from sb3_frl.federation.metrics import SiteMetrics
 from sb3_frl.federation.report import RoundReport
 from sb3_frl.frozen import frozen
 from sb3_frl.methods.base import Method
@@ -104,6 +105,7 @@ class FederatedAlgorithm(BaseAlgorithm):
         self.policy = EnsembleVotingPolicy(self.policies, settings.vote) if settings.n_groups > 1 else self.policies[0]
         self.server, self.run_log = server, RunLog(type(self).__name__)
         self.agent_momentum = Momentum(method.site_momentum)
+        self.site_metrics = SiteMetrics(settings.stats_window_size)
         self.policy_argument, self._structure = policy, training.policy_structure(self)
         self.fixed_statistics = statistics
         #: How to build the env again, if it came from an id or a config.
@@ -409,7 +411,7 @@ class FederatedAlgorithm(BaseAlgorithm):
     def submit(self, reply: Reply) -> str:
         """Hand in a reply. Returns "accepted", or why not: "late", "unexpected", "duplicate" or "malformed"."""
         training.prepare_round(self)
-        return self.server.submit(reply)
+        return training.submit(self, reply)
 
     def finish_round(self) -> dict[str, float]:
         """Aggregate what was handed in, step, log, and return the round's log tags. `last_report` has the rest.

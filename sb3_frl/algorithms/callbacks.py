@@ -4,6 +4,7 @@ A round is up to millions of steps with one policy. Counters advance by the whol
 ``counter % frequency == 0`` holds if the round passed a multiple of the frequency.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,16 +39,22 @@ class Leap(int):
 class EpisodeInfos(Sequence[dict[str, Any]]):
     """The ``infos`` of a round, one for each episode, built only if a callback reads them."""
 
-    def __init__(self, returns: np.ndarray, lengths: np.ndarray) -> None:
-        self._returns, self._lengths = returns, lengths
+    def __init__(self, report: RoundReport) -> None:
+        self._report = report
+        self.returns, self._lengths = report.episodes()
+
+    @functools.cached_property
+    def _values(self) -> list[dict[str, float]]:
+        return self._report.episode_values()
 
     def __len__(self) -> int:
-        return len(self._returns)
+        return len(self.returns)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        return {"episode": {"r": float(self._returns[index]), "l": int(self._lengths[index])}}
+        values = self._values[index] if self._report.has_metrics else {}
+        return {**values, "episode": {**values, "r": float(self.returns[index]), "l": int(self._lengths[index])}}
 
 
 class RoundBar(ProgressBarCallback):
@@ -75,9 +82,11 @@ def _stepped(callback: BaseCallback) -> Iterator[BaseCallback]:
 
 def after_round(callback: BaseCallback, model: BaseAlgorithm, report: RoundReport, previous_steps: int) -> bool:
     """Tell the callback of a round, and of the steps since `previous_steps`. Returns False if training is to stop."""
-    returns, lengths = report.episodes()
-    infos = EpisodeInfos(returns, lengths)
-    callback.update_locals({"dones": np.ones(len(infos), bool), "infos": infos, "rewards": returns, "report": report})
+    if infos := EpisodeInfos(report):
+        step = {"dones": np.ones(len(infos), bool), "infos": infos, "rewards": infos.returns}
+    else:  # SB3's callbacks count on an entry for the first env
+        step = {"dones": np.zeros(1, bool), "infos": [{}], "rewards": np.zeros(1)}
+    callback.update_locals({**step, "report": report})
     going = _step(callback, model, previous_steps)
     callback.on_rollout_end()
     return going

@@ -13,6 +13,7 @@ from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger,
 from stable_baselines3.common.utils import get_latest_run_id
 
 from sb3_frl.federation.health import health_tags
+from sb3_frl.federation.metrics import SUCCESS
 from sb3_frl.federation.report import RoundReport
 from sb3_frl.federation.server import Server
 
@@ -88,13 +89,18 @@ def open_logs(model: "FederatedAlgorithm", name: str | None = None, new: bool = 
 
 
 def log_round(model: "FederatedAlgorithm", report: RoundReport, log_interval: int | None) -> None:
-    assert model.ep_info_buffer is not None
+    assert model.ep_info_buffer is not None and model.ep_success_buffer is not None
     warn_of_trouble(report, model.server)
     returns, lengths = report.episodes(only_typical=True)
     stride = -(-len(returns) // model._stats_window_size) or 1  # a sample of all agents, not the last few
     elapsed = (time.time_ns() - model.start_time) / 1e9
     pairs = zip(returns[::stride].tolist(), lengths[::stride].tolist(), strict=True)
-    model.ep_info_buffer.extend([{"r": reward, "l": length, "t": elapsed} for reward, length in pairs])
+    episodes = [{"r": reward, "l": length, "t": elapsed} for reward, length in pairs]
+    if report.has_metrics:
+        values = report.episode_values(only_typical=True)[::stride]
+        model.ep_success_buffer.extend(each[SUCCESS] for each in values if SUCCESS in each)
+        episodes = [each | episode for each, episode in zip(values, episodes, strict=True)]
+    model.ep_info_buffer.extend(episodes)
     if log_interval and model.num_rounds % log_interval == 0 and model.logger.output_formats:
         model.dump_logs()
 

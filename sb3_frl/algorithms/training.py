@@ -8,6 +8,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from sb3_frl.algorithms import callbacks, interrupts, logs
 from sb3_frl.algorithms.environment import LazyServerAgent
 from sb3_frl.algorithms.remote import RemoteSites
+from sb3_frl.federation.messages import Reply
 from sb3_frl.federation.report import RoundReport
 from sb3_frl.kernels import threads
 from sb3_frl.methods.base import Job
@@ -78,7 +79,7 @@ def _run_round(model: "FederatedAlgorithm") -> RoundReport:
     replies = environment.sites.exchange(jobs, server.note_fault)
     with interrupts.postponed():
         for reply in replies:
-            server.submit(reply)
+            submit(model, reply)
         report = _finish_round(model)
         environment.sites.confirm(replies)
         # Our own programs have counted these steps, so they are real even where they are not plausible.
@@ -88,8 +89,14 @@ def _run_round(model: "FederatedAlgorithm") -> RoundReport:
 
 def _run_remotely(model: "FederatedAlgorithm", sites: RemoteSites) -> RoundReport:
     for reply in sites.exchange(model.server.broadcast()):
-        model.server.submit(reply)
+        submit(model, reply)
     return finish_claimed_round(model)
+
+
+def submit(model: "FederatedAlgorithm", reply: Reply) -> str:
+    if (verdict := model.server.submit(reply)) == "accepted":
+        model.site_metrics.receive(reply)
+    return verdict
 
 
 def finish_claimed_round(model: "FederatedAlgorithm") -> RoundReport:
@@ -103,6 +110,8 @@ def finish_claimed_round(model: "FederatedAlgorithm") -> RoundReport:
 def _finish_round(model: "FederatedAlgorithm") -> RoundReport:
     with threads.allowed(model.settings.n_workers or threads.n_cores()):
         report = model.server.finish_round(LazyServerAgent(lambda: model.environment.server_agent()))
+    if model.site_metrics:
+        report = model.site_metrics.add_to(report, model.groups, model.server.adversary.attackers(report.round))
     model.last_report, model._current_progress_remaining = report, model.server.progress_remaining
     model._n_updates += 1
     return report

@@ -37,7 +37,7 @@ class Inbox:
 
     def submit(self, reply: Reply) -> str:
         """Returns "accepted", "late", "unexpected", "duplicate" or "malformed". The reply's numbers are integers."""
-        agent, round_, update, n_steps, returns, lengths, moments = reply
+        agent, round_, update, n_steps, returns, lengths, moments, _ = reply
         if round_ != self.broadcast.round:
             return "late" if round_ < self.broadcast.round else "unexpected"
         if (index := self._waiting.get(agent)) is None:

@@ -1,10 +1,17 @@
 """All that crosses between the server and its agents."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from sb3_frl.frozen import FrozenDict
+
+#: By name: one number, or an array with an entry for each episode.
+Metrics = Mapping[str, float | np.ndarray]
+
 _NOTHING = np.empty(0, np.float32)
+_NO_METRICS: Metrics = FrozenDict()
 
 
 class Broadcast(NamedTuple):
@@ -39,6 +46,8 @@ class Reply(NamedTuple):
     lengths: np.ndarray = _NOTHING
     #: (2, k): the mean and the variance of each feature in this round, if the broadcast had a scaling.
     moments: np.ndarray = _NOTHING
+    #: For logs and callbacks only: losses by their tags, and values from ``info`` in the order of `returns`.
+    metrics: Metrics = _NO_METRICS
 
 
 class Fault(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -46,15 +46,23 @@ class GroupReport:
     mean_return: float
     mean_length: float
     attack_notes: Mapping[str, float]
+    #: By agent: the `Reply.metrics` of this round. By tag: their medians over the honest agents.
+    metrics: Mapping[int, Mapping[str, np.ndarray]] = field(default_factory=dict)
+    medians: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def kept(self) -> np.ndarray:
         """(n,): the rows that the rule used."""
         return ~self.screened if self.weights is None else self.weights != 0
 
+    def played(self, only_typical: bool) -> np.ndarray:
+        """(m, episodes): the entries that are no padding."""
+        return (self.lengths > 0) & self.typical[:, None] if only_typical else self.lengths > 0
+
     def tags(self) -> dict[str, float]:
         bad, sound, kept, norms = self.attackers, ~self.screened, self.kept, geometry.norms(self.rows)
         tags = {
+            **self.medians,
             "rollout/ep_rew_mean": self.mean_return,
             "rollout/ep_len_mean": self.mean_length,
             "update/aggregate_norm": geometry.norm(self.update),
@@ -94,10 +102,24 @@ class RoundReport:
 
     def episodes(self, only_typical: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The returns and lengths of the episodes that agents told of."""
-        chosen = [(g.lengths > 0) & g.typical[:, None] if only_typical else g.lengths > 0 for g in self.groups]
+        chosen = [group.played(only_typical) for group in self.groups]
         pairs = [(group.returns[mask], group.lengths[mask]) for group, mask in zip(self.groups, chosen, strict=True)]
         returns, lengths = map(np.concatenate, zip(*pairs, strict=True))
         return returns, lengths.astype(np.int64)
+
+    def episode_values(self, only_typical: bool = False) -> list[dict[str, float]]:
+        """For each of `episodes`: ``is_success`` and the ``info_keywords``, as far as its agent told of them."""
+        values = []
+        for group in self.groups:
+            for row, episode in np.argwhere(group.played(only_typical)).tolist():
+                metrics = group.metrics.get(int(group.replied[row]), {})
+                own = {key: float(each[episode]) for key, each in metrics.items() if each.ndim and episode < len(each)}
+                values.append({key: value for key, value in own.items() if not math.isnan(value)})
+        return values
+
+    @property
+    def has_metrics(self) -> bool:
+        return any(group.metrics for group in self.groups)
 
     def tags(self, by_group: bool = False) -> dict[str, float]:
         """The tags of the whole round, which are means over the groups, and if asked each one's under ``group_k/``."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from sb3_frl import rng
 from sb3_frl.attacks.poison import Poison
+from sb3_frl.federation import metrics
 from sb3_frl.federation.messages import Broadcast, Fault, Reply, Scaling
 from sb3_frl.federation.steps import Correction
 from sb3_frl.kernels.simd import LANES
@@ -78,12 +79,19 @@ class GradientProgram(Program):
             returns, lengths = episodes.by_agent(episodes.returns), episodes.by_agent(episodes.lengths).astype(np.int32)
             summaries = [returns, lengths] if episodes.moments is None else [returns, lengths, episodes.moments]
             reports = zip(job.agents, updates, lengths.sum(axis=1).tolist(), *summaries, strict=True)
-            return [Reply(agent, job.broadcast.round, *report) for agent, *report in reports]
+            replies = [Reply(agent, job.broadcast.round, *report) for agent, *report in reports]
+            return [*(_with_infos(replies, episodes) if episodes.infos else replies)]
         return [failure, *(self.work(job._replace(agents=others)) if others else [])]
 
     def close(self) -> None:
         if self._engine is not None:
             self._engine.close()
+
+
+def _with_infos(replies: list[Reply], episodes: Episodes) -> list[Reply]:
+    numbers = episodes.by_agent(np.arange(len(episodes.returns))).tolist()
+    infos = ([episodes.infos.get(number, {}) for number in own] for own in numbers)
+    return [reply._replace(metrics=metrics.pack({}, own)) for reply, own in zip(replies, infos, strict=True)]
 
 
 def _poison_rewards(episodes: Episodes, poisons: Mapping[int, Poison], key: int) -> None:

@@ -156,9 +156,10 @@ class Hub:
             raise self.reject("duplicate", 409, "this task has its result")
         arrays, count = protocol.unpack_arrays(payload, self._layout), min(result.n_episodes, self._max_episodes)
         returns, lengths = np.full(count, result.mean_return), np.full(count, result.mean_length)
+        metrics = result.metrics | {key: np.full(count, mean) for key, mean in result.episode_means.items()}
         number = current.tasks[agent][0].round
         current.replies[agent] = Reply(
-            agent, number, arrays["update"], result.n_steps, returns, lengths, arrays["moments"]
+            agent, number, arrays["update"], result.n_steps, returns, lengths, arrays["moments"], metrics
         )
         contact.credit, contact.is_failing, contact.is_missing = contact.credit + 1, False, False
         self._stop_awaiting(current, agent)

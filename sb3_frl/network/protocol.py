@@ -9,12 +9,14 @@ import safetensors
 import safetensors.numpy
 from pydantic import AfterValidator, Field, TypeAdapter
 
+from sb3_frl.federation.metrics import MOST_NAMES, NAME_LENGTH
+
 VERSION = 1
 PATH = f"/v{VERSION}/exchange"
 #: The server answers within this many seconds, with `Wait` if it has nothing else.
 POLL_SECONDS = 20.0
 #: The most bytes of a site's line of JSON, and the most characters of its text.
-LINE_BYTES, TEXT_LENGTH = 4096, 300
+LINE_BYTES, TEXT_LENGTH = 8192, 300
 #: The most bytes that safetensors may spend on describing one array.
 _BYTES_PER_NAME = 512
 
@@ -36,6 +38,7 @@ Text = Annotated[str, AfterValidator(printable)]
 Count = Annotated[int, Field(ge=0, lt=2**40)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Named = Annotated[dict[Annotated[str, Field(max_length=NAME_LENGTH)], Number], Field(max_length=MOST_NAMES)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
 
@@ -66,6 +69,9 @@ class Result(_FromSite):
     n_episodes: Count = 0
     mean_return: Number = 0.0
     mean_length: Number = 0.0
+    #: For logs: the means of those episodes' values from ``info``, and the latest losses and the like by their tags.
+    episode_means: Named = {}
+    metrics: Named = {}
 
 
 class Failure(_FromSite):
@@ -90,7 +96,7 @@ class Terms(Message):
     #: The values of schedules that are code, at even steps of ``progress_remaining`` from 0 to 1.
     schedules: dict[str, Annotated[list[Number], Field(min_length=2)]]
     #: How each site scales its own rewards, if it does.
-    rewards: dict[Literal["gamma", "clip_reward", "epsilon"], float] | None
+    rewards: dict[Literal["gamma", "clip_reward", "epsilon", "variance", "count"], float] | None
 
 
 class Task(Message):

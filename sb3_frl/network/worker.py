@@ -1,6 +1,7 @@
 """A site's work: terms in, then a task in and a result out, and at last the model. It knows nothing of HTTP."""
 
 import math
+import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from sb3_frl.algorithms.base import FederatedAlgorithm
 from sb3_frl.algorithms.environment import policy_spaces
 from sb3_frl.algorithms.recipes import EnvRecipe
 from sb3_frl.federation.messages import Broadcast, Reply
+from sb3_frl.federation.metrics import MOST_NAMES
 from sb3_frl.network import protocol, terms
 from sb3_frl.network.journal import Journal
 from sb3_frl.network.protocol import Layout, Result, Task, Terms
@@ -31,16 +33,25 @@ class _Episodes:
     def __init__(self) -> None:
         self._returns: list[float] = []
         self._lengths: list[float] = []
+        self._values: dict[str, list[float]] = {}
 
     def summary(self, reply: Reply) -> dict[str, Any]:
         played = (reply.lengths > 0) & np.isfinite(reply.returns)
         self._returns += reply.returns[played].tolist()
         self._lengths += reply.lengths[played].tolist()
+        latest = {}
+        for name, values in reply.metrics.items():
+            if isinstance(values, np.ndarray):
+                self._values.setdefault(name, []).extend(values[np.isfinite(values)].tolist())
+            else:
+                latest[name] = values
         if (count := len(self._returns)) < 2:
-            return {}
+            return {"metrics": latest}
         means = {"mean_return": math.fsum(self._returns) / count, "mean_length": math.fsum(self._lengths) / count}
+        ready = [key for key, values in self._values.items() if len(values) >= 2][: MOST_NAMES - len(latest)]
+        episode_means = {key: statistics.fmean(self._values.pop(key)) for key in ready}
         self._returns, self._lengths = [], []
-        return {"n_episodes": count, **means}
+        return {"n_episodes": count, **means, "episode_means": episode_means, "metrics": latest}
 
 
 def _layout(model: FederatedAlgorithm) -> Layout:

@@ -1,7 +1,7 @@
 """What an engine does. Every estimator is a weighted sum of grad log pi: the engine plays and sums."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -34,6 +34,8 @@ class Episodes:
     tape: Any
     #: (agents, 2, k): the mean and variance of each feature that the policy normalises, if it does.
     moments: np.ndarray | None = None
+    #: By episode: the numbers from its last ``info`` that are logged, where it has any.
+    infos: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
 
     @property
     def values(self) -> np.ndarray:

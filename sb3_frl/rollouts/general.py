@@ -7,7 +7,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +16,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_frl import limits, rng
 from sb3_frl.attacks.poison import Poison
 from sb3_frl.federation.messages import Broadcast, Scaling
+from sb3_frl.federation.metrics import episode_values
 from sb3_frl.kernels.simd import LANES
 from sb3_frl.policies import normalization
 from sb3_frl.policies.isolation import seeded, unvalidated
@@ -51,7 +52,15 @@ class _Log:
     rewards: list[Sequence[float]] = field(default_factory=list)
     episodes: list[np.ndarray] = field(default_factory=list)
     times: list[int] = field(default_factory=list)
+    #: By episode: the return that a ``Monitor`` reported, and its `episode_values`, where there are any.
     reported: dict[int, float] = field(default_factory=dict)
+    values: dict[int, dict[str, float]] = field(default_factory=dict)
+
+    def note_end(self, episode: int, info: dict[str, Any]) -> None:
+        if isinstance(summary := info.get("episode"), dict) and summary.get("r") is not None:
+            self.reported[episode] = summary["r"]
+        if values := episode_values(info):
+            self.values[episode] = values
 
 
 class _Poisoner:
@@ -181,7 +190,7 @@ class GeneralEngine:
         if scaling is not None:
             samples, block = normalization.features(tape.observations, self._vector_parts), numbers // size
             moments = np.array([normalization.moments(samples[block == index]) for index in range(len(agents))])
-        return Episodes(agents, size, buffer, lengths, returns, n_times, width, tape, moments)
+        return Episodes(agents, size, buffer, lengths, returns, n_times, width, tape, moments, log.values)
 
     def _refuse_endless(self, agents: Sequence[int]) -> None:
         for agent in agents:
@@ -217,12 +226,11 @@ class GeneralEngine:
             log.actions.append(actions)
             log.episodes.append(numbers)
             log.times.append(t)
-            observations, rewards, ended, reported = pool.step(running, sampler.for_env(actions))
+            observations, rewards, ended, infos = pool.step(running, sampler.for_env(actions))
             log.rewards.append(rewards)
             if ended:
-                log.reported |= {
-                    numbers[i]: value for i, value in zip(ended, reported, strict=True) if value is not None
-                }
+                for episode, info in zip(numbers[ended].tolist(), infos, strict=True):
+                    log.note_end(episode, info)
                 going = np.ones(len(running), bool)
                 going[ended] = False
                 running, numbers, noise = running[going], numbers[going], noise[:, going]

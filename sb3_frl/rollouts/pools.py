@@ -30,8 +30,8 @@ class Stepped(NamedTuple):
     rewards: Any
     #: The positions, among the running episodes, of those that have ended.
     ended: list[int]
-    #: For each of those, the return that a ``Monitor`` reported, or None.
-    reported: list[float | None]
+    #: The last ``info`` of each of those.
+    infos: list[dict[str, Any]]
 
 
 class Pool(Protocol):
@@ -39,11 +39,6 @@ class Pool(Protocol):
 
     def step(self, running: np.ndarray, actions: np.ndarray) -> Stepped:
         """Step the episodes with these numbers."""
-
-
-def _reported(info: dict[str, Any]) -> float | None:
-    episode = info.get("episode")
-    return episode.get("r") if isinstance(episode, dict) else None
 
 
 def _fits(observations: Observations, space: gym.Space) -> bool:
@@ -107,18 +102,18 @@ class GymPool:
     def step(self, running: np.ndarray, actions: np.ndarray) -> Stepped:
         observations: list[Any] = []
         rewards: list[Any] = []
-        ended, reported, steps = [], [], self._steps
+        ended, infos, steps = [], [], self._steps
         try:
             for episode, action in zip(running.tolist(), actions):  # noqa: B905
                 observation, reward, terminated, truncated, info = steps[episode](action)
                 if terminated or truncated:
                     ended.append(len(rewards))
-                    reported.append(_reported(info))
+                    infos.append(info)
                 rewards.append(reward if isinstance(reward, _NUMBERS) else as_reward(reward))
                 observations.append(observation)
         except Exception as error:
             raise EnvError(self._owners[running[len(observations)]]) from error
-        return Stepped(self._stacked(observations, running), rewards, ended, reported)
+        return Stepped(self._stacked(observations, running), rewards, ended, infos)
 
 
 class VecPool:
@@ -153,8 +148,8 @@ class VecPool:
         except Exception as error:
             raise EnvError(self._owner) from error
         ended = np.flatnonzero(dones[columns]).tolist()
-        reported = [_reported(infos[columns[position]]) for position in ended]
-        return Stepped(select(self._observations, columns), rewards[columns], ended, reported)
+        last = [infos[columns[position]] for position in ended]
+        return Stepped(select(self._observations, columns), rewards[columns], ended, last)
 
 
 class EnvpoolPool:
@@ -172,4 +167,4 @@ class EnvpoolPool:
     def step(self, running: np.ndarray, actions: np.ndarray) -> Stepped:
         observations, rewards, terminated, truncated, _ = self._pool.step(actions, running.astype(np.int32))
         ended = np.flatnonzero(terminated | truncated).tolist()
-        return Stepped(observations, rewards, ended, [None] * len(ended))
+        return Stepped(observations, rewards, ended, [{}] * len(ended))

@@ -36,11 +36,11 @@ class Momentum:
         betas = {round_: self._beta(round_) for round_ in {reply.round for reply in replies}}
         if not any(betas.values()):
             return replies
-        for agent, round_, update, n_steps, returns, lengths, moments in replies:
+        for agent, round_, update, n_steps, returns, lengths, moments, metrics in replies:
             message, last = np.empty(len(update), np.float32), self.last.get(agent)
             if _blend(np.zeros_like(message) if last is None else last, update, betas[round_], message):
                 self._unconfirmed[agent] = message  # only if finite, or one bad round would silence the agent for good
-            messages.append(Reply(agent, round_, message, n_steps, returns, lengths, moments))
+            messages.append(Reply(agent, round_, message, n_steps, returns, lengths, moments, metrics))
         return messages
 
     def confirm(self) -> None:

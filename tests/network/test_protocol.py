@@ -77,7 +77,7 @@ def test_any_description_of_an_array(dtype, shape, offsets):
     check_sound_or_refused(protocol.pack(RESULT, payload))
 
 
-@pytest.mark.parametrize("line", [b"[" * 4000, b" " * 5000 + b"{}", b'{"kind":"ready","agent":true}', b"\x80\x04N."])
+@pytest.mark.parametrize("line", [b"[" * 4000, b" " * 9000 + b"{}", b'{"kind":"ready","agent":true}', b"\x80\x04N."])
 def test_lines_that_are_no_message(line):
     with pytest.raises(MalformedError):
         protocol.unpack(line, protocol.FROM_SITE)

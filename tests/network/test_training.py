@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import Guess, failing, federated, small, wait_until, weights
+from helpers import Guess, failing, federated, scored, small, wait_until, weights
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.utils import LinearSchedule
@@ -210,3 +210,13 @@ def test_a_long_curve_stays_short_and_ends_at_the_last_round(tmp_path):
     curve.save()
     assert 500 <= len(curve.points) <= 1000 and curve.points[-1] == (5002, 10004.0)
     assert Curve(tmp_path / "curve", 100).points == [(number, 2.0 * number) for number in range(0, 100, 8)]
+
+
+def test_success_and_named_keys_arrive_as_means(site):
+    alone, model = (small([scored(), scored()]) for _ in range(2))
+    with serve(model, "server", port=0) as service:
+        sites = [site(path, scored()) for path in service.invitations]
+        model.learn()
+    assert all(each.result(60) for each in sites)
+    expected = alone.learn().last_report.groups[0].medians
+    assert model.last_report.groups[0].medians == pytest.approx(expected) and len(expected) == 2
