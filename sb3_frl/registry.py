@@ -182,7 +182,8 @@ class Registry(Generic[T]):
         plain: dict[str, object] = {}
         sections: dict[int, Mapping[str, object]] = {}
         for name, value in (given or {}).items():
-            if isinstance(value, Mapping) and not any(name in self.options_of(target) for target in targets):
+            is_option = name not in self.built_in and any(name in self.options_of(target) for target in targets)
+            if isinstance(value, Mapping) and not is_option:
                 check_keys(f"option of {name}", value, [*self.options_of(self.find(name)), *shared])
                 sections[id(self.find(name))] = value
             else:

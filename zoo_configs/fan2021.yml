@@ -1,6 +1,7 @@
 # Fan et al., "Fault-Tolerant Federated Reinforcement Learning with Theoretical Guarantee" (NeurIPS 2021), with the
 # settings of its reference code. As given this is FedPG-BR. The paper's baselines take the middle of the range as
 # a fixed batch_size: GPOMDP is `aggregator: fedavg`, and SVRPG adds `server_step: svrpg`.
+# The code's "random action" is our constant_action.
 # n_timesteps is only the upper bound that RL Zoo needs.
 
 CartPole-v1: &cartpole
@@ -23,6 +24,9 @@ CartPole-v1: &cartpole
   server_step_kwargs:
     scsg: {batch_size: 4}
     svrpg: {batch_size: 4, n_steps: 3}
+  attack_kwargs:
+    random_noise: {uniform: 3}
+    variance: {per_tensor: true}
 
 LunarLander-v3:
   <<: *cartpole

@@ -66,11 +66,20 @@ def bracket(
     return best
 
 
-def walk(view: View, family: Family, harm: Harm, start: float, moves: int = 8) -> float:
-    """The paper's search: step up if the last move did more harm and down if not, a third as far each time."""
-    strength, step, last = start, start, -1.0
+def walk(
+    view: View, family: Family, harm: Harm, step: float, moves: int, start: float | None = None, keep_best: bool = False
+) -> float:
+    """The paper's search: step up if the last move did more harm and down if not, a third as far each time.
+
+    It starts at `start`, or else at `step`, and first moves up. Return where it ends, or with `keep_best` the most
+    harmful strength that it tried.
+    """
+    strength = best = step if start is None else start
+    last = most = -1.0
     for _ in range(moves):
         value = harm(view.oracle(family(strength)))
+        if _improves(value, most):
+            best, most = strength, value
         strength += step if _improves(value, last) else -step
         step, last = step / 3, value
-    return strength
+    return best if keep_best else strength

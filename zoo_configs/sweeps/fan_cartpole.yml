@@ -2,6 +2,7 @@ title: "Fan et al.: CartPole"
 config: fan2021
 env: CartPole-v1
 seeds: 3
+metrics: [area_under_curve]
 grid:
   - method: &methods
       GPOMDP: {aggregator: fedavg, batch_size: 16}
@@ -10,5 +11,6 @@ grid:
     attack: none
     n_agents: [1, 3, 10]
   - method: *methods
-    attack: [random_noise, random_action, constant_action, sign_flip, reward_flip, reward_shuffle, zero, variance]
+    # What Fan's code runs as "random action" is constant_action.
+    attack: [random_noise, constant_action, sign_flip, variance, random_action, reward_flip, reward_shuffle, zero]
     n_agents: 10

@@ -10,5 +10,6 @@ grid:
     attack: none
     n_agents: [1, 3, 10]
   - method: *methods
-    attack: [random_noise, random_action, constant_action, sign_flip, reward_flip, reward_shuffle, zero, variance]
+    # What Fan's code runs as "random action" is constant_action.
+    attack: [random_noise, constant_action, sign_flip, variance, random_action, reward_flip, reward_shuffle, zero]
     n_agents: 10
