@@ -79,21 +79,31 @@ def train(
 
 @app.command()
 def evaluate(
-    model: Annotated[Path, typer.Argument(help="A saved model or ensemble, or a run's folder.")],
+    models: Annotated[list[Path], typer.Argument(help="Saved models or ensembles, or runs' folders.")],
     env: Annotated[str | None, typer.Option(help="A Gymnasium id. [default: the model's own env]")] = None,
     episodes: Annotated[int, typer.Option(min=1)] = 10,
     seed: int = 0,
+    video: Annotated[
+        Path | None, typer.Option(help="An .mp4 or .gif file for the first episode, with the models side by side.")
+    ] = None,
     allow_pickle: AllowPickle = False,
     modules: Imports = None,
 ) -> None:
-    """Print a saved model's test reward and, for an ensemble, its certified shares."""
+    """Print each saved model's test reward and, for an ensemble, its certified shares."""
+    from sb3_frl.algorithms.evaluation import evaluate_and_certify
     from sb3_frl.experiments import single
+    from sb3_frl.experiments.video import record
 
     _, env = _import(modules, env)
-    reward, shares = single.assess(model, env, episodes, seed, allow_pickle)
-    print(f"Test reward: {reward:.1f} over {episodes} episodes")
-    for name, share in shares.items():
-        print(f"{name}: {share:.3f}")
+    loaded = {str(path): single.to_assess(path, env, allow_pickle) for path in models}
+    for path, (model, env_id) in loaded.items():
+        reward, shares = evaluate_and_certify(model, env_id, episodes, seed)
+        print(f"{path}\n" * (len(loaded) > 1) + f"Test reward: {reward:.1f} over {episodes} episodes")
+        for name, share in shares.items():
+            print(f"{name}: {share:.3f}")
+    if video is not None:
+        record(loaded, video, seed)
+        print(f"Wrote {video}")
 
 
 @app.command()

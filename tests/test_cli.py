@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import imageio.v3 as imageio
 import numpy as np
 import pytest
 from helpers import living, start, wait_until, weights
@@ -58,6 +59,26 @@ def test_training_equals_the_python_call_and_can_be_extended_and_evaluated(run):
     output = run("evaluate", "my run")[1]
     assert f"Test reward: {evaluate(model):.1f}" in output
     assert "certified_states_1" in output
+
+
+def test_a_video_shows_the_first_test_episode_of_each_model_side_by_side(run):
+    lengths = []
+    for name, settings in {"short": {"horizon": 3}, "stacked": {"frame_stack": 2, "normalize": True}}.items():
+        model = FedPG.from_config(None, "CartPole-v1", seed=0, env_kwargs={"max_episode_steps": 6}, **settings)
+        model.save(name)
+        lengths.append(evaluate(model, n_episodes=1))
+    assert lengths == [3, 6]
+    for file in ("out/both.gif", "both.mp4"):
+        code, output = run("evaluate", "short.zip", "stacked.zip", "--video", file)
+        assert (code, output.count("Test reward")) == (0, 2)
+    frames = imageio.imread("out/both.gif", index=None)
+    left, right = np.split(frames[:, 48:], 2, axis=2)
+    assert len(frames) == 7
+    assert [np.allclose(half[3], half[6], 0, atol=40) for half in (left, right)] == [True, False]  # GIF rounds colours
+    assert imageio.imread("both.mp4").shape == frames.shape
+    assert "must end in .mp4 or .gif" in run("evaluate", "short", "--video", "a.txt")[0]
+    FedPG("MlpPolicy", "sb3_frl/Heating-v0").save("blind")
+    assert "cannot be filmed" in run("evaluate", "blind", "--video", "a.gif")[0]
 
 
 def test_a_config_that_names_an_algorithm_trains_federated(run):

@@ -77,6 +77,6 @@ class Variance(Attack):
         parts = []
         for own in map(np.ascontiguousarray, _by_tensor(view) if self.per_tensor else [view.own]):
             diameter = math.sqrt(geometry.squared_distances(own).max())
-            direction = geometry.unit(view.rng.uniform(-1, 1, own.shape[1]))
+            direction = geometry.unit(view.rng.uniform(-1, 1, own.shape[1:]))
             parts.append(geometry.mean(own) + self.factor * diameter * direction)
         return np.concatenate(parts)

@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import io
 import json
+import logging
 import math
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -117,6 +118,19 @@ def _measured(
     return results
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[list[warnings.WarningMessage]]:
+    """A line on the terminal would not say which run it is about. The record has the faults and the trust."""
+    logger = logging.getLogger("sb3_frl")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            yield caught
+    finally:
+        logger.disabled = disabled
+
+
 def execute(
     run: Run, n_workers: int = 1, wanted: Mapping[str, metrics.Choice] | None = None, keep_model: bool = False
 ) -> Record:
@@ -126,28 +140,29 @@ def execute(
     :param keep_model: Add the saved model's bytes, as ``model``.
     """
     started = time.perf_counter()
-    with warnings.catch_warnings(record=True) as caught, seeded(rng.seed(run.seed, "sweep")):
-        warnings.simplefilter("always", UserWarning)
-        with contextlib.closing(run.build(n_workers)) as model:
-            model.learn(callback=(recorder := _Recorder(run)))
-            reward, shares = evaluate_and_certify(model, None, run.test_episodes, 0)
-            rated = any(value is not None for point in recorder.trust for value in point["trust"])
-            record: Record = {
-                "test_reward": reward,
-                "curve": [*recorder.curve, _point(model, reward)],
-                "trust": recorder.trust if rated else [],
-                "ensemble": shares,
-                "engine": model.engine_name,
-                "n_agents": model.n_agents,
-                "n_groups": len(model.groups),
-                "byzantine": model.byzantine,
-                "seconds": round(time.perf_counter() - started, 3),
-            }
-            if keep_model:
-                model.save(file := io.BytesIO())
-                record["model"] = file.getvalue()
-            record["measured"] = _measured(run, record, model, wanted or {})
-    return record | {"warnings": sorted({str(each.message) for each in caught if each.category is UserWarning})}
+    with _quietly() as caught, seeded(rng.seed(run.seed, "sweep")), contextlib.closing(run.build(n_workers)) as model:
+        model.learn(callback=(recorder := _Recorder(run)))
+        reward, shares = evaluate_and_certify(model, None, run.test_episodes, 0)
+        rated = any(value is not None for point in recorder.trust for value in point["trust"])
+        record: Record = {
+            "test_reward": reward,
+            "curve": [*recorder.curve, _point(model, reward)],
+            "trust": recorder.trust if rated else [],
+            "ensemble": shares,
+            "engine": model.engine_name,
+            "n_agents": model.n_agents,
+            "n_groups": len(model.groups),
+            "byzantine": model.byzantine,
+            "seconds": round(time.perf_counter() - started, 3),
+        }
+        if keep_model:
+            model.save(file := io.BytesIO())
+            record["model"] = file.getvalue()
+        record["measured"] = _measured(run, record, model, wanted or {})
+    faults = {f"An honest agent {fault.cause}" for _, fault in model.faults if fault.agent not in model.byzantine}
+    return record | {
+        "warnings": sorted(faults | {str(each.message) for each in caught if each.category is UserWarning})
+    }
 
 
 def measure_stored(run: Run, record: Record, saved: bytes | None, wanted: Mapping[str, metrics.Choice]) -> Record:

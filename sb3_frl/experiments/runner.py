@@ -16,7 +16,7 @@ from sb3_frl.experiments import plan as plans
 from sb3_frl.experiments.fingerprints import Fingerprint, Inputs
 from sb3_frl.experiments.registered import Registered
 from sb3_frl.experiments.run import Run, execute, key_of, measure_stored
-from sb3_frl.experiments.store import Record, Store
+from sb3_frl.experiments.store import Record, Store, warnings_of
 from sb3_frl.experiments.table import write_csv
 from sb3_frl.experiments.worker import SweepService, Task, first_mistake
 from sb3_frl.kernels.threads import n_cores
@@ -24,6 +24,10 @@ from sb3_frl.storage.files import claimed, require_writable, write_atomically
 from sb3_frl.transports.cluster import ray_workers
 from sb3_frl.transports.pool import Worker, WorkerPool
 from sb3_frl.transports.processes import ProcessWorker
+
+_LOG = logging.getLogger("sb3_frl")
+#: At the end of a sweep. The report has all.
+_MOST_WARNINGS = 5
 
 
 def _spread(
@@ -125,7 +129,7 @@ class _Sweep:
         if "model" in record:
             write_atomically(self._store.model(job.key), record.pop("model"))
         if old and "error" in record:
-            logging.getLogger("sb3_frl").warning("Run %s keeps its stored result: %s", job.key, record["error"])
+            _LOG.warning("Run %s keeps its stored result: %s", job.key, record["error"])
             record = {"measured": dict.fromkeys(job.wanted, metrics.Measured(None, record["error"])._asdict())}
         measured = {"measured": old.get("measured", {}) | record.get("measured", {})}
         self._store.save_result(job.key, job.identity | old | record | measured)
@@ -196,4 +200,6 @@ def sweep(
             work.carry_out(progress_bar)
         finally:
             rows = write_csv(store)
+    for warning in warnings_of(store.rows())[:_MOST_WARNINGS]:
+        _LOG.warning("%s", warning)
     return rows

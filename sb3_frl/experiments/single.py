@@ -16,8 +16,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_frl.algorithms import configs, interrupts
 from sb3_frl.algorithms.base import FederatedAlgorithm
 from sb3_frl.algorithms.choice import algorithm_for, load_any
-from sb3_frl.algorithms.evaluation import evaluate_and_certify
 from sb3_frl.algorithms.recipes import EnvRecipe
+from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.registry import build, keywords
 from sb3_frl.settings import Mark, marked
 from sb3_frl.storage import yaml_files
@@ -146,11 +146,11 @@ def resume_command(path: Path, modules: Sequence[str], allow_pickle: bool, overr
     return shlex.join(words + [word for pair in unsaved for word in ("--set", pair)])
 
 
-def assess(
-    path: Path, env_id: str | None, n_episodes: int, seed: int, allow_pickle: bool
-) -> tuple[float, dict[str, float]]:
-    """A saved model's test reward, and an ensemble's certified shares. Another env gets the model's own wrappers."""
+def to_assess(
+    path: Path, env_id: str | None, allow_pickle: bool
+) -> tuple[FederatedAlgorithm | EnsembleVotingPolicy, str | None]:
+    """A saved model, and the env to test it on unless that is its own. Another env gets the model's own wrappers."""
     model = load_any(path / MODEL if path.is_dir() else path, allow_pickle=allow_pickle)
     if isinstance(model, FederatedAlgorithm) and model.env_recipe and env_id:
         model.env_recipe, env_id = dataclasses.replace(model.env_recipe, env_id=env_id), None
-    return evaluate_and_certify(model, env_id, n_episodes, seed)
+    return model, env_id

@@ -6,6 +6,8 @@ A run's file has its metrics under digests of their code and options, and the pl
 import json
 import logging
 import os
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -144,3 +146,8 @@ class Store:
                 values = {name: each.get("value") for name, each in found.items()}
                 rows.append(({"error": errors[0]} if errors else {}) | record | run | {"metrics": values})
         return rows
+
+
+def warnings_of(runs: Iterable[Record]) -> list[str]:
+    counts = Counter(warning for run in runs for warning in run.get("warnings", ()))
+    return [f"In {count} run{'s' * (count > 1)}: {warning}" for warning, count in counts.most_common()]

@@ -3,6 +3,7 @@
 import argparse
 import csv
 import functools
+import itertools
 from pathlib import Path
 
 import jinja2
@@ -11,10 +12,10 @@ import numpy as np
 
 from sb3_frl import sweep
 from sb3_frl.algorithms import configs
-from sb3_frl.experiments import figures, markup, plan
+from sb3_frl.experiments import figures, markup, plan, statistics
 from sb3_frl.experiments.plan import SWEEPS
 from sb3_frl.experiments.store import Store
-from sb3_frl.experiments.summary import Table, estimate
+from sb3_frl.experiments.summary import Table
 
 DOCS = Path(__file__).parents[2] / "docs"
 MEASURES = ["test_reward", "first_test", "at_round_100", "first_round_at_475", "best_test"]
@@ -23,14 +24,15 @@ MEASURES = ["test_reward", "first_test", "at_round_100", "first_round_at_475", "
 def export(name, folder):
     """Keep of each finished run what the page needs."""
     store = Store(folder)
-    keys, lines = store.plan()["keys"], []
+    keys, metrics, lines = store.plan()["keys"], store.plan()["metrics"], []
     for run in (run for run in store.rows() if "curve" in run):
         curve = {point["round"]: round(point["test_reward"], 2) for point in run["curve"]}
         solved = next((round_ for round_, reward in curve.items() if reward >= 475), "")
         measures = [curve[max(curve)], curve[min(curve)], curve.get(100, ""), solved, max(curve.values())]
+        measures += ["" if value is None else round(value, 4) for value in run["metrics"].values()]
         lines.append([run["env"], *(run["labels"].get(key, "") for key in keys), run["seed"], *measures])
     with (DOCS / "results" / f"{name}.csv").open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([["env", *keys, "seed", *MEASURES], *lines])
+        csv.writer(file, lineterminator="\n").writerows([["env", *keys, "seed", *MEASURES, *metrics], *lines])
 
 
 @functools.cache
@@ -52,15 +54,15 @@ def quoted(paper, top, name, **labels):
     ours = values(name, **labels)
     if not ours:
         return f"{paper} | not run | |"
-    result, below = estimate(ours), str(paper).startswith("<")
+    result, below = statistics.mean(ours), str(paper).startswith("<")
     number = float(str(paper).lstrip("< "))
-    near = result.low <= number <= result.high or abs(result.mean - number) <= top / 20
-    agrees = result.mean < number if below else near
+    near = result.low <= number <= result.high or abs(result.value - number) <= top / 20
+    agrees = result.value < number if below else near
     return f"{paper} | {result.text()} | {result.n} | {'yes' if agrees else 'no'}"
 
 
 def as_table(runs, title=""):
-    keys = [key for key in runs[0] if key not in ("env", "seed", *MEASURES)]
+    keys = [key for key in itertools.takewhile(lambda key: key not in ("seed", "test_reward"), runs[0]) if key != "env"]
     labelled = [{"labels": {key: run[key] for key in keys}, "test_reward": float(run["test_reward"])} for run in runs]
     return Table(title, keys, labelled)
 
@@ -85,7 +87,7 @@ def worst(name, measure="test_reward", **labels):
 def lowest(name, **labels):
     """The lowest mean of any cell with a robust rule."""
     robust = [row for row in chosen(name, **labels) if row["aggregator"] != "fedavg"]
-    return f"{min(cell.reward.mean for cell in as_table(robust).cells):.0f}" if robust else "not run"
+    return f"{min(cell.reward.value for cell in as_table(robust).cells):.0f}" if robust else "not run"
 
 
 def mean(name, **labels):

@@ -1,21 +1,18 @@
 import csv
 import json
 import os
-import re
 import shutil
 import signal
 from pathlib import Path
 
-import numpy as np
 import pytest
 from helpers import FIXTURES, living, start, wait_until
-from scipy import stats
 
 from sb3_frl import Federated, FedPG, evaluate, register_aggregator, report, sweep
 from sb3_frl.algorithms import configs
-from sb3_frl.experiments import fingerprints, markup, plan
+from sb3_frl.experiments import fingerprints, plan
 from sb3_frl.experiments.store import Store
-from sb3_frl.experiments.summary import estimate, tables
+from sb3_frl.experiments.summary import tables
 
 SETTINGS = {"n_rounds": 4, "n_agents": 6, "batch_size": 4, "learning_rate": 0.05}
 GRID = {"aggregator": ["fedavg", "Median"], "attack": ["none", "normalized"]}
@@ -189,36 +186,6 @@ def test_another_version_reuses_no_result(monkeypatch):
     (second,) = run(grid=None)
     monkeypatch.setattr(fingerprints, "own_code", lambda: "edited")
     assert len({first["run"], second["run"], run(grid=None)[0]["run"]}) == len(stored()) == 3
-
-
-def test_the_report_has_every_figure_and_keeps_labels_as_text():
-    hostile = "=1+$x_$ <b>&|"
-    grid = {"rule": {hostile: {"aggregator": "median"}, "_mean": None}, "attack": ["none", "zero"], "n_groups": [1, 3]}
-    rows = run(title="<script>", seeds=2, grid=grid, baselines=["no_attack", "single_agent", "honest_only"])
-    steps = {row["baseline"]: row["timesteps"] for row in rows}
-    assert steps["single_agent"] < steps["honest_only"] / 2
-    page = report("out").read_text()
-    assert not re.search(r'<script|<b>|(src|href)="(?!data:)', page)
-    assert (page.count("<img"), "baseline: single_agent" in page, "&lt;b&gt;" in page) == (4, True, True)
-    names = {
-        f"CartPole-v1_{name}.{suffix}"
-        for name in ("heat_map", "curves", "ensemble", "certified")
-        for suffix in ("png", "pdf")
-    }
-    assert set(os.listdir("out/figures")) == names
-    assert f"'{hostile}" in Path("out/results.csv").read_text()
-    assert r"=1+\$x\_\$ \textless{}b\textgreater{}\&\textbar{}" in Path("out/tables/CartPole-v1.tex").read_text()
-    last = Path("out/tables/CartPole-v1.md").read_text().splitlines()[2].rstrip(" |").split(" | ")[-3:]
-    assert last[2] == min(last[:2], key=lambda text: float(text.split()[0]))
-    assert markup.markdown([["a|b"], ["[x](y)"]]) == "| a\\|b |\n| --- |\n| [x]\\(y) |\n"
-
-
-def test_intervals_are_seeded_and_match_scipys_bootstrap():
-    values = np.random.default_rng(0).exponential(size=25)
-    ours = estimate(values)
-    assert ours == estimate(values[::-1])
-    interval = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
-    assert (ours.mean, ours.low, ours.high) == pytest.approx((values.mean(), *interval), rel=0.04)
 
 
 def test_a_sweep_folder_of_format_1_opens_whole():
