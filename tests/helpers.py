@@ -1,10 +1,14 @@
 """Small environments and shortcuts that several test files use."""
 
+import concurrent.futures
+import contextlib
 import os
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -79,6 +83,7 @@ class Failing(gym.Wrapper):
             if self.how == "exit":
                 os._exit(1)
             if self.how == "hang":
+                self.switch.with_suffix(".hanging").touch()
                 time.sleep(600)
             raise OSError("the sensor is unplugged")
         return self.env.step(action)
@@ -86,6 +91,22 @@ class Failing(gym.Wrapper):
 
 def failing(how, switch):
     return lambda: Failing(gym.make("CartPole-v1"), how, switch)
+
+
+@contextlib.contextmanager
+def time_flies(switch):
+    """The workers' clock jumps by an hour when all that it waits for is a `Failing` env that hangs."""
+    hanging, jumps = Path(switch).with_suffix(".hanging"), []
+
+    def wait(futures, *arguments):
+        if len(futures) == 1 and hanging.exists():
+            hanging.unlink()
+            jumps.append(3600)
+        return concurrent.futures.wait(futures, *arguments)
+
+    clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() + sum(jumps))
+    with mock.patch.multiple("sb3_frl.transports.pool", wait=wait, time=clock):
+        yield
 
 
 OFF_POLICY = {"learning_starts": 8, "batch_size": 8, "buffer_size": 500}

@@ -169,14 +169,15 @@ def test_help_imports_nothing_heavy():
 
 
 def test_ctrl_c_leaves_a_checkpoint_that_resumes_exactly_and_no_process(run):
-    settings = [*TINY, "-s", "engine=general", "-s", "n_rounds=300", "-s", "horizon=20", "-s", "n_workers=2"]
-    process = start("train", "CartPole-v1", "-o", "run", "--checkpoint-every", "0", *settings)
+    settings = [*TINY, "-s", "engine=general", "-s", "n_rounds=100", "-s", "horizon=20", "-s", "n_workers=1"]
+    process = start("train", "CartPole-v1", "-o", "run", "--checkpoint-every", "0", *settings, "-s", "deadline=300")
     wait_until(Path("run/model.zip").exists)
+    assert len(living(process.pid)) > 1  # a deadline takes a worker
     os.killpg(process.pid, signal.SIGINT)
     errors = process.communicate()[1]
     assert (process.returncode, "Traceback" in errors, "--resume" in errors) == (130, False, True)
     wait_until(lambda: not living(process.pid))
-    assert 0 < FedPG.load("run/model").num_rounds < 300
+    assert 0 < FedPG.load("run/model").num_rounds < 100
     run("train", "CartPole-v1", "-o", "run", "--resume", *settings)
     run("train", "CartPole-v1", "-o", "whole", *settings)
     assert np.array_equal(weights(FedPG.load("run/model")), weights(FedPG.load("whole/model")))

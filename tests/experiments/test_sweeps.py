@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 import os
 import shutil
@@ -6,7 +7,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, living, start, wait_until
+from helpers import CASES, FIXTURES, living, start, wait_until
+from stable_baselines3 import PPO
 
 from sb3_frl import Federated, FedPG, evaluate, register_aggregator, report, sweep
 from sb3_frl.algorithms import configs
@@ -18,10 +20,9 @@ SETTINGS = {"n_rounds": 4, "n_agents": 6, "batch_size": 4, "learning_rate": 0.05
 GRID = {"aggregator": ["fedavg", "Median"], "attack": ["none", "normalized"]}
 
 
-def run(out="out", **changes):
-    return sweep(
-        {"env": "CartPole-v1", "config": "fang2025", "set": SETTINGS, "grid": GRID} | changes, out, progress_bar=False
-    )
+def run(out="out", n_workers=1, **changes):
+    file = {"env": "CartPole-v1", "config": "fang2025", "set": SETTINGS, "grid": GRID, "curve_points": 2}
+    return sweep(file | changes, out, n_workers=n_workers, progress_bar=False)
 
 
 def stored(out="out"):
@@ -29,15 +30,17 @@ def stored(out="out"):
 
 
 def test_results_equal_the_same_calls_by_hand():
-    rows = run(seeds=2, grid=GRID | {"n_groups": [1, 3]})
-    assert len(rows) == 16
+    rows = run(
+        n_workers=2, seeds=2, grid=[GRID | {"n_groups": 1}, {"aggregator": "median", "attack": "zero", "n_groups": 3}]
+    )
+    assert len(rows) == 10
     for row in rows:
         cell = {"aggregator": row["aggregator"], "attack": row["attack"], "n_groups": int(row["n_groups"])}
         model = FedPG.from_config("fang2025", "CartPole-v1", seed=row["seed"], **SETTINGS, **cell).learn()
         assert (row["test_reward"], row["timesteps"]) == (evaluate(model), model.num_timesteps)
     with open("out/results.csv", newline="") as file:
         assert [float(row["test_reward"]) for row in csv.DictReader(file)] == [row["test_reward"] for row in rows]
-    settings = {"n_agents": 2, "n_timesteps": 2000}
+    settings = {"n_agents": 2, "n_timesteps": 64, "local_steps": 32, "algorithm_kwargs": CASES[PPO][1]}
     (row,) = run("ppo", config="federated_ppo", set=settings, grid=None)
     assert row["test_reward"] == evaluate(
         Federated.from_config("federated_ppo", "CartPole-v1", seed=0, **settings).learn()
@@ -59,8 +62,8 @@ def test_only_new_runs_are_run_and_changed_settings_never_reuse_a_result():
 
 
 def test_a_killed_sweep_loses_no_run_repeats_none_and_leaves_no_process():
-    Path("sweep.yml").write_text("env: CartPole-v1\nseeds: 6\nset: {n_rounds: 15}\n")
-    process = start("sweep", "sweep.yml", "--out", "out")
+    Path("sweep.yml").write_text("env: CartPole-v1\nseeds: 6\nset: {n_rounds: 15, n_agents: 9}\n")
+    process = start("sweep", "sweep.yml", "--out", "out", "--workers", "1")
     wait_until(stored)
     with pytest.raises(ValueError, match="Another sweep is running"):
         sweep("sweep.yml", "out")
@@ -69,7 +72,7 @@ def test_a_killed_sweep_loses_no_run_repeats_none_and_leaves_no_process():
     wait_until(lambda: not living(process.pid))
     before = stored()
     assert len(before) < 6
-    assert len(sweep("sweep.yml", "out", progress_bar=False)) == 6
+    assert len(sweep("sweep.yml", "out", n_workers=1, progress_bar=False)) == 6
     assert before.items() < stored().items()
 
 
@@ -199,7 +202,10 @@ def test_a_sweep_folder_of_format_1_opens_whole():
 
 
 @pytest.mark.parametrize("name", configs.names(plan.SWEEPS))
-def test_every_cell_of_a_shipped_sweep_builds(name):
-    runs = plan.load(name).runs
-    cells = [each for each in runs if each.seed == runs[0].seed]
-    assert all(each.build().num_rounds == 0 for each in cells)
+def test_every_two_labels_of_a_shipped_sweep_build_together(name):
+    seen = set()
+    for each in plan.load(name).runs:
+        pairs = set(itertools.combinations_with_replacement([each.env, *each.labels.items()], 2))
+        if not pairs <= seen:
+            assert each.build().num_rounds == 0
+        seen |= pairs

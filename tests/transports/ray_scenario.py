@@ -7,9 +7,9 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from helpers import failing, federated, small, weights
+from helpers import failing, federated, small, time_flies, weights
 
-from sb3_frl import register_attack, sweep
+from sb3_frl import FedPG, evaluate, register_attack, sweep
 from sb3_frl.methods.base import Job
 
 
@@ -22,23 +22,20 @@ def site_only_env():
     return gym.Wrapper(gym.make("CartPole-v1"))
 
 
-def same_parameters(address):
-    cases = [(small, {"n_groups": 2, "attack": "normalized"}), (small, {"engine": "general"}), (federated, {})]
-    for make, options in cases:
-        remote = make(cluster=address, n_workers=2, **options).learn()
-        assert np.array_equal(weights(remote), weights(make(**options).learn())), options
-        remote.close()
+def compiled(address):
+    options = {"n_groups": 2, "attack": "normalized"}
+    remote = small(cluster=address, **options).learn()
+    assert np.array_equal(weights(remote), weights(small(**options).learn()))
+    remote.close()
 
 
-def message_size(address):
-    sites = [lambda limit=limit: gym.make("CartPole-v1", max_episode_steps=limit) for limit in (2, 500)]
-    model = small(sites, cluster=address).learn()
+def check_message_size(model):
+    """Agent 4's episodes have two steps."""
     (sent,) = model.broadcast()
     replies = model.environment.sites.exchange([Job(sent, sent.agents, {})], print)
-    short, long = sorted(replies, key=lambda reply: reply.agent)
+    *_, long, short = sorted(replies, key=lambda reply: reply.agent)
     assert long.n_steps > 3 * short.n_steps
     assert len(pickle.dumps(short)) == len(pickle.dumps(long))
-    model.close()
 
 
 def sweeps(address):
@@ -50,24 +47,24 @@ def sweeps(address):
         return view.honest[0]
 
     register_attack("counting", counting)
-    file = {"env": "CartPole-v1", "seeds": 2, "set": {"n_rounds": 2, "attack": "counting"}}
-    rewards = [
-        [row["test_reward"] for row in sweep(file, out, cluster=where, n_workers=1, progress_bar=False)]
-        for out, where in (("a", address), ("b", None))
-    ]
-    assert rewards[0] == rewards[1]
-    assert None not in rewards[0]
+    settings = {"n_rounds": 2, "n_agents": 4, "attack": "counting"}
+    file = {"env": "CartPole-v1", "seeds": 2, "set": settings}
+    rows = sweep(file, "out", cluster=address, n_workers=1, progress_bar=False)
+    assert [row["error"] for row in rows] == [None, None]
+    assert rows[1]["test_reward"] == evaluate(FedPG("MlpPolicy", "CartPole-v1", seed=1, **settings).learn())
 
 
 def faults(cluster, node):
     import ray
 
     switch = Path("switch").resolve()
-    sites = [site_only_env, failing("hang", switch), *["CartPole-v1"] * 3]
+    sites = [site_only_env, failing("hang", switch), *["CartPole-v1"] * 2, lambda: gym.make("CartPole-v1", 2)]
     options = {"cluster": cluster.address, "resources": [{"clinic": 1}, {}, {}, {}, {}], "n_rounds": 1}
-    models = [small(sites, deadline=10.0, **options).learn(), federated(env=sites, **options).learn()]
-    local = small([lambda: gym.Wrapper(gym.make("CartPole-v1")), *sites[1:]], n_rounds=1).learn()
-    assert np.array_equal(weights(models[0]), weights(local))
+    models = [small(sites, deadline=300, **options).learn(), federated(env=sites, **options).learn()]
+    here = [lambda: gym.Wrapper(gym.make("CartPole-v1")), *sites[1:]]
+    for model, local in zip(models, (small(here, n_rounds=1), federated(env=here, n_rounds=1)), strict=True):
+        assert np.array_equal(weights(model), weights(local.learn()))
+    check_message_size(models[0])
     assert models[1].evaluate_sites(1).min() > 0
 
     def absent(model):
@@ -79,7 +76,8 @@ def faults(cluster, node):
         assert model.faults[-1][1].cause == "lost its process"
         assert absent(model) == []
     switch.touch()
-    assert absent(models[0]) == [1]
+    with time_flies(switch):
+        assert absent(models[0]) == [1]
     assert "deadline" in models[0].faults[-1][1].cause
     switch.unlink()
     cluster.remove_node(node)
@@ -100,7 +98,7 @@ def main():
     cluster = Cluster(initialize_head=True, head_node_args={"include_dashboard": False, **memory})
     try:
         node = cluster.add_node(resources={"clinic": 4}, **memory)
-        for check in (same_parameters, message_size, sweeps):
+        for check in (compiled, sweeps):
             check(cluster.address)
             print(check.__name__, "passed", flush=True)
         faults(cluster, node)

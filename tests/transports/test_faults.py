@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import failing, federated, small, weights
+from helpers import failing, federated, small, time_flies, weights
 
 from sb3_frl import TooFewAgentsError
 
@@ -18,17 +18,16 @@ MAKERS = {"FedPG": small, "Federated": lambda env, **options: federated(env=env,
         ("raise", "sensor is unplugged", 1),
         ("raise", "sensor is unplugged", 2),
         ("exit", "lost its process", 2),
-        ("hang", "deadline", 2),
+        ("hang", "deadline of 300 s", 2),
     ],
 )
 def test_a_faulty_agent_is_left_out_logged_and_restarted(kind, how, cause, n_workers, tmp_path, caplog):
     switch, sites = tmp_path / "switch", ["CartPole-v1"] * 5
     sites[2] = failing(how, switch)
-    model = MAKERS[kind](sites, n_workers=n_workers, n_rounds=1).learn()
-    if how == "hang":
-        model = MAKERS[kind](sites, n_workers=n_workers, n_rounds=1, deadline=6.0).learn()
+    model = MAKERS[kind](sites, n_workers=n_workers, n_rounds=1, deadline=300 if how == "hang" else None).learn()
     switch.touch()
-    assert model.learn().last_report.groups[0].replied.tolist() == [0, 1, 3, 4]
+    with time_flies(switch):
+        assert model.learn().last_report.groups[0].replied.tolist() == [0, 1, 3, 4]
     ((round_, fault),) = model.faults
     assert (round_, fault.agent) == (1, 2)
     assert cause in fault.cause
@@ -36,6 +35,7 @@ def test_a_faulty_agent_is_left_out_logged_and_restarted(kind, how, cause, n_wor
     switch.unlink()
     assert len(model.learn().last_report.groups[0].replied) == 5
     assert model.counts["missing"] == 1
+    model.close()  # the next test takes over its workers
 
 
 @pytest.mark.parametrize("kind", MAKERS)
@@ -58,6 +58,7 @@ def test_a_bug_in_every_agent_shows_its_traceback_in_the_first_round(kind, tmp_p
     model = MAKERS[kind](failing("raise", tmp_path / "switch"), n_workers=2)
     with pytest.raises(TooFewAgentsError, match=r'(?s)Round 0.*helpers\.py", line \d+, in step.*unplugged'):
         model.learn()
+    model.close()
 
 
 def test_ctrl_c_during_the_servers_step_waits_for_the_end_of_the_round():
