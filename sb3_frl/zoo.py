@@ -1,10 +1,11 @@
 """RL Zoo with FedPG and Federated in it: ``python -m sb3_frl.zoo train|enjoy``, with the Zoo's own flags."""
 
 import argparse
+import contextlib
+import importlib
 import sys
 from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sb3_frl import extras
 from sb3_frl.algorithms import configs
@@ -56,15 +57,19 @@ def register() -> None:
 
 
 def _with_defaults(command: str, flags: list[str]) -> list[str]:
-    """Make ``fedpg`` the default algorithm, and let ``--conf-file`` be left out or name a shipped config."""
+    """Let ``--conf-file`` be left out, or name a shipped config or one of the Zoo's, and let it choose ``--algo``."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--algo", default="fedpg")
+    parser.add_argument("--algo")
     parser.add_argument("-conf", "--conf-file", "--conf")
     known, rest = parser.parse_known_args(flags)
-    config = known.conf_file or (_ALGOS[known.algo][1] if command == "train" and known.algo in _ALGOS else None)
-    if config and not Path(config).is_file() and config.removesuffix(".yml") in configs.names():
-        config = str(configs.locate(config))
-    return [*rest, "--algo", known.algo, *(["--conf-file", config] if config else [])]
+    config = known.conf_file
+    if config:
+        with contextlib.suppress(ValueError):  # the Zoo also takes the name of a module
+            config = str(configs.locate(config))
+    algo = known.algo or ("federated" if config and "algorithm" in configs.with_algorithm({}, config) else "fedpg")
+    if not config and command == "train" and algo in _ALGOS:
+        config = str(configs.locate(_ALGOS[algo][1]))
+    return [*rest, "--algo", algo, *(["--conf-file", config] if config else [])]
 
 
 def main() -> None:
@@ -73,10 +78,13 @@ def main() -> None:
         sys.exit("Usage: python -m sb3_frl.zoo train|enjoy [the Zoo's flags]")
     register()
     from rl_zoo3.enjoy import enjoy
-    from rl_zoo3.train import train
 
+    from sb3_frl.algorithms.zoo_manager import Manager
+
+    training: Any = importlib.import_module("rl_zoo3.train")
+    training.ExperimentManager = Manager
     sys.argv[1:] = _with_defaults(command, flags)
-    (train if command == "train" else enjoy)()
+    (training.train if command == "train" else enjoy)()
 
 
 if __name__ == "__main__":

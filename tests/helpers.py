@@ -195,3 +195,51 @@ class Scored(Guess):
 
 def scored(target=1):
     return Monitor(Scored(target=target), info_keywords=("cost", "note"))
+
+
+class Reach(gym.Env):
+    """A goal env: walk to a point on a line within 5 steps."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+    observation_space = spaces.Dict(
+        {key: spaces.Box(-9, 9, (1,)) for key in ("observation", "achieved_goal", "desired_goal")}
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.x, self.goal = 0, np.zeros(1, np.float32), self.np_random.uniform(-2, 2, 1).astype(np.float32)
+        return self.seen(), {}
+
+    def seen(self):
+        return {"observation": self.x.copy(), "achieved_goal": self.x.copy(), "desired_goal": self.goal.copy()}
+
+    def compute_reward(self, achieved, desired, info):
+        return -(np.abs(achieved - desired).sum(axis=-1) > 0.3).astype(np.float32)
+
+    def step(self, action):
+        self.t, self.x = self.t + 1, self.x + action
+        return self.seen(), float(self.compute_reward(self.x, self.goal, {})), False, self.t == 5, {"cost": 1.0}
+
+
+def masked_cartpole():
+    from sb3_contrib.common.wrappers import ActionMasker
+
+    return ActionMasker(gym.make("CartPole-v1"), lambda _: [True, True])
+
+
+CONTRIB = {
+    "TQC": CASES[SAC],
+    "CrossQ": CASES[SAC],
+    "TRPO": ("CartPole-v1", {"n_steps": 32, "batch_size": 32, "n_critic_updates": 1, "cg_max_steps": 2}),
+    "QRDQN": ("CartPole-v1", OFF_POLICY | {"train_freq": 8}),
+    "RecurrentPPO": ("CartPole-v1", {"n_steps": 32, "batch_size": 32, "n_epochs": 1}),
+    "MaskablePPO": (masked_cartpole, CASES[PPO][1]),
+}
+
+
+def contrib(name, **overrides):
+    recurrent = name == "RecurrentPPO"
+    options = {"n_agents": 3, "n_rounds": 2, "local_steps": 32, "seed": 0, "n_workers": 1, "device": "cpu"}
+    options["policy_kwargs"] = {"net_arch": [8]} | ({"lstm_hidden_size": 4} if recurrent else {})
+    env, arguments = CONTRIB[name]
+    return Federated("MlpLstmPolicy" if recurrent else "MlpPolicy", env, name, arguments, **options | overrides)

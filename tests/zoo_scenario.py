@@ -5,16 +5,24 @@ import io
 import shlex
 import sys
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pandas as pd
+from helpers import site_learners, small
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.monitor import load_results
 
 from sb3_frl import Federated, FedPG, zoo
-from sb3_frl.algorithms import configs
+from sb3_frl.algorithms import configs, zoo_manager
 
 SMALL = {
     "fedpg": ["n_agents:3", "n_workers:1", "horizon:20"],
-    "federated": ["n_agents:2", "n_workers:1", "local_steps:20", "algorithm_kwargs:{}"],
+    "federated": ["n_agents:2", "n_workers:1", "local_steps:20"],
+}
+FEW_UPDATES = {
+    "federated_ppo": ["n_envs:2", "n_steps:32", "batch_size:64", "n_epochs:1"],
+    "federated_sac": ["train_freq:64"],
 }
 
 
@@ -29,8 +37,8 @@ def check_config(name):
     algo, cls = ("federated", Federated) if name.startswith("federated") else ("fedpg", FedPG)
     env = "Pendulum-v1" if name.endswith("sac") else "CartPole-v1"
     common = ["--algo", algo, "--env", env, "-f", name]
-    small = [*SMALL[algo], *(["algorithm_kwargs:dict(n_steps=32,batch_size=32)"] if name.endswith("ppo") else [])]
-    train = ["train", *common, "-conf", name, "-n", 200, "--seed", 2**32 - 2, "-params", *small]
+    few = [*SMALL[algo], *FEW_UPDATES.get(name, [])]
+    train = ["train", *common, "-conf", name, "-n", 200, "--seed", 2**32 - 2, "-params", *few]
     run(*train, "--eval-freq", 100, "--eval-episodes", 1, "--save-freq", 100, "-P", "-tb", "tb")
     first, second = (Path(name, algo, f"{env}_{number}") for number in (1, 2))
     assert (first / "best_model.zip").exists()
@@ -57,17 +65,72 @@ def check_manual():
         run(*command, "-n", 200, *flags, *(["-params", *SMALL["federated"]] if "federated" in command else []))
 
 
+def check_the_zoos_own_files():
+    """BipedalWalker cannot be copied, and its entry has normalize, n_envs, gSDE and a schedule."""
+    run(
+        "train",
+        "--env",
+        "BipedalWalker-v3",
+        "-conf",
+        "a2c",
+        "-n",
+        1,
+        "--eval-freq",
+        -1,
+        "-params",
+        *SMALL["federated"],
+        "n_envs:2",
+    )
+    model = Federated.load("logs/federated/BipedalWalker-v3_1/BipedalWalker-v3")
+    assert (model.algorithm, model.envs_per_site, model.num_timesteps, model.counts["missing"]) == ("A2C", 2, 64, 0)
+
+    train = ["train", "--env", "CartPole-v1", "-conf", "dqn", "-n", 1, "--eval-freq", -1, "--save-replay-buffer"]
+    run(*train, "-params", *SMALL["federated"])
+    run(
+        *train, "-params", *SMALL["federated"], "gradient_steps:1", "-i", "logs/federated/CartPole-v1_1/CartPole-v1.zip"
+    )
+    model = Federated.load("logs/federated/CartPole-v1_2/CartPole-v1", "CartPole-v1", n_workers=1)
+    model.load_replay_buffer("logs/federated/CartPole-v1_2/replay_buffer.pkl")
+    assert [learner.replay_buffer.size() for learner in site_learners(model)] == [2 * 256] * 2
+
+    wrappers = [{"rl_zoo3.wrappers.FrameSkip": {"skip": 2}}, {"rl_zoo3.wrappers.HistoryWrapper": {"horizon": 2}}]
+    assert Federated.from_config("sac", "Pendulum-v1", env_wrapper=wrappers).observation_space.shape == (8,)
+
+
+def check_the_pace_of_evaluations():
+    """By a clock on which a round takes 1 and an evaluation 2, there is one after every tenth round, and at the end."""
+    now, rounds = [0], []
+
+    class Evaluation(BaseCallback):
+        eval_freq = 1
+
+        def _on_step(self):
+            now[0] += 2
+            return rounds.append(self.model.num_rounds) is None
+
+    def tick(*_):
+        now[0] += 1
+        return True
+
+    with mock.patch.object(zoo_manager, "time", mock.Mock(perf_counter=lambda: now[0])):
+        small(n_rounds=25).learn(callback=[ConvertCallback(tick), zoo_manager.PacedEvaluation(Evaluation())])
+    assert rounds == [1, 10, 20, 25]
+
+
 def main():
     Path("manual").mkdir()
     with contextlib.chdir("manual"):
         check_manual()
     for name in configs.names():
         check_config(name)
+    check_the_zoos_own_files()
+    check_the_pace_of_evaluations()
     engines = []
     learn = FedPG.learn
     FedPG.learn = lambda self, *args, **kwargs: engines.append(self.engine_name) or learn(self, *args, **kwargs)
     run("train", "--env", "CartPole-v1", "-params", "n_rounds:2", "learning_rate:'lin_0.01'", "attack:'none'")
     assert engines == ["compiled"]
+    assert len(np.load("logs/fedpg/CartPole-v1_1/evaluations.npz")["timesteps"]) in (1, 2)
     assert (
         load_results("logs/fedpg/CartPole-v1_1").l.sum()
         == FedPG.load("logs/fedpg/CartPole-v1_1/CartPole-v1").num_timesteps

@@ -1,20 +1,29 @@
 """Federating SB3's own algorithms."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_frl.aggregators import DEFAULT_AGGREGATOR, Aggregator
+from sb3_frl.algorithms import configs
 from sb3_frl.algorithms.base import FederatedAlgorithm, constructor
+from sb3_frl.algorithms.site_files import SiteBuffers
 from sb3_frl.attacks import Attack
-from sb3_frl.methods.local_training import ALGORITHMS, DIRECT, LocalTraining, algorithm_arguments, find_algorithm
-from sb3_frl.settings import FederatedSettings
+from sb3_frl.methods.local_training import LocalTraining
+from sb3_frl.methods.sb3_algorithms import DIRECT, algorithm_arguments, find_algorithm, saved_form
+from sb3_frl.registry import keywords
+from sb3_frl.settings import FederatedSettings, FedPGSettings
 from sb3_frl.sources.base import EnvLike, SiteEnv
+from sb3_frl.storage import archive
+
+_FEDPG_ONLY = frozenset(keywords(FedPGSettings)) - frozenset(keywords(FederatedSettings))
 
 
 class Federated(FederatedAlgorithm):
@@ -22,8 +31,10 @@ class Federated(FederatedAlgorithm):
 
     The federation's arguments are those of `FedPG`, except that `momentum` is 0 by default.
 
-    :param algorithm: PPO, A2C, SAC, TD3, DDPG or DQN, as a class or a name; or a class of your own that is like them.
+    :param algorithm: PPO, A2C, SAC, TD3, DDPG or DQN, or sb3-contrib's TQC, CrossQ, TRPO, QRDQN, RecurrentPPO or
+        MaskablePPO, as a class or a name; or a subclass of your own.
     :param algorithm_kwargs: Its arguments. `learning_rate`, `gamma` and `policy_kwargs` may also be given directly.
+        ``learning_starts`` and DQN's ``target_update_interval`` count the steps of all sites.
     :param local_steps: A site's env steps in one round, rounded up to whole rollouts. By default 256.
     :param envs_per_site: Copies of its env that a site steps together, as SB3's ``n_envs``.
     :param server_learning_rate: The share of the aggregate that the server applies, or a schedule.
@@ -73,6 +84,12 @@ class Federated(FederatedAlgorithm):
     ) -> None:
         pass
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FEDPG_ONLY and name not in self.inner_arguments(vars(self.settings)):
+            advice = ": give the env a TimeLimit" if name == "horizon" else ""
+            raise AttributeError(f"{name} is a setting of FedPG, which Federated does not have{advice}")
+        super().__setattr__(name, value)
+
     def _rate(self, progress_remaining: float) -> float:
         assert isinstance(self.method, LocalTraining)
         return self.method.site_rate(progress_remaining)
@@ -94,7 +111,65 @@ class Federated(FederatedAlgorithm):
                 del arguments[name]
         return result | {"algorithm_kwargs": arguments or None}
 
+    @classmethod
+    def from_config(cls, name_or_path: str | os.PathLike | None, env_id: str, **overrides: Any) -> Self:
+        """Build a model from a file in RL Zoo's format, a shipped one by its name, or the Zoo's own, such as ``"sac"``.
+
+        The algorithm is the entry's ``algorithm``, or else the one that the file is named after.
+
+        :param overrides: Replace the file's settings. The ``*_kwargs`` merge with the file's, key by key.
+        """
+        entry = {"algorithm": "PPO"} if name_or_path is None else configs.entry(name_or_path, env_id)
+        if "algorithm" not in entry | overrides:
+            raise configs.no_algorithm(name_or_path)
+        return cls.from_entry(env_id, configs.merged(entry, overrides.items()))
+
     def saved_settings(self) -> dict[str, Any]:
         algorithm = find_algorithm(self.algorithm)
-        stock = ALGORITHMS.get(algorithm.__name__) is algorithm
-        return super().saved_settings() | {"algorithm": algorithm.__name__ if stock else algorithm}
+        aliases = {cls: name for name, cls in algorithm.policy_aliases.items()}
+        policy = aliases.get(self.policy_class, self.policy_argument)
+        return super().saved_settings() | {"algorithm": saved_form(algorithm), "policy": policy}
+
+    def get_parameters(self) -> dict[str, dict]:
+        """With SAC and its kin, the entry ``log_ent_coef`` has each group's entropy coefficient, by its number."""
+        parameters = super().get_parameters()
+        for group, learner in enumerate(self.learners):
+            for name, tensor in learner.other_tensors.items():
+                parameters.setdefault(name, {})[str(group)] = tensor.detach()
+        return parameters
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        """An entropy coefficient that is not given stays as it is."""
+        given = load_path_or_dict
+        parameters: dict[str, Any] = dict(
+            given if isinstance(given, dict) else load_from_zip_file(given, False, device=device)[1]
+        )
+        others = {name: parameters.pop(name) for name in self.learners[0].other_tensors if name in parameters}
+        for name, values in others.items():
+            if not isinstance(values, Mapping) or values.keys() != set(map(str, range(len(self.learners)))):
+                raise ValueError(f"{name} must have a tensor for each group, as get_parameters gives it")
+        super().set_parameters(parameters, exact_match, device)
+        for name, values in others.items():
+            for group, learner in enumerate(self.learners):
+                learner.other_tensors[name].detach().copy_(values[str(group)])
+
+    @property
+    def replay_buffer(self) -> SiteBuffers:
+        """SB3's tools save a model's buffer if it has one. Every algorithm's sites have something to save."""
+        return SiteBuffers(self)
+
+    def save_replay_buffer(self, path: archive.File) -> None:
+        """Write all that stays on the sites of a local run: buffers, optimisers, targets and running episodes.
+
+        With `save`, that is all that the next round depends on. The file holds the sites' trajectories.
+        """
+        self.replay_buffer.save(path)
+
+    def load_replay_buffer(self, path: archive.File, truncate_last_traj: bool = True) -> None:
+        """Give the sites what `save_replay_buffer` wrote. This runs no code from the file.
+
+        :param truncate_last_traj: SB3's argument, and ignored: an episode is cut short only if it cannot go on.
+        """
+        self.replay_buffer.load(path)

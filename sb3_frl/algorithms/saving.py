@@ -107,7 +107,7 @@ def _load_networks(model: "FederatedAlgorithm", tensors: dict[str, Any], same_op
     for name, own in parameters.items():
         if name == "policy":
             parameters[name] = tensors[name]
-        elif same_optimizer and name in tensors:
+        elif same_optimizer and name.endswith("optimizer") and name in tensors:
             own["state"] = tensors[name]["state"]
     try:
         model.policy.load_state_dict(parameters["policy"])

@@ -94,7 +94,7 @@ def _load(
         raise ValueError(f"The run in {path.parent} is on {recipe['env_id']}, not {env_id}: choose another --out")
     current = {name: value for name, value in (vars(saved.settings) | recipe).items() if name.endswith("_kwargs")}
     entry = configs.merged(current | configs.entry(config, env_id or recipe.get("env_id", "")), overrides.items())
-    steps = configs.timesteps(entry.pop("n_timesteps", None))
+    steps = configs.pop_budget(entry, entry.get("n_agents") or saved.n_agents)
     has_budget = steps is not None or interpret("n_rounds", entry.get("n_rounds")) is not None
     if has_budget:
         entry.setdefault("n_rounds", None)

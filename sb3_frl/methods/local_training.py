@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
@@ -17,32 +16,25 @@ from sb3_frl.federation.group import Workload
 from sb3_frl.federation.messages import Broadcast
 from sb3_frl.methods.base import Method, RewardScaling
 from sb3_frl.methods.learners import AveragingLearner
-from sb3_frl.methods.training_program import Recipe, TrainingProgram, TrainingServerAgent, site_seed
+from sb3_frl.methods.sb3_algorithms import (
+    DIRECT,
+    RESERVED,
+    algorithm_arguments,
+    find_algorithm,
+    from_zoo_terms,
+    site_counts,
+)
+from sb3_frl.methods.site_learner import Recipe
+from sb3_frl.methods.training_program import TrainingProgram, TrainingServerAgent, site_seed
 from sb3_frl.policies.isolation import seeded
 from sb3_frl.policies.spaces import first_value
-from sb3_frl.registry import check_keys, unknown
+from sb3_frl.registry import check_keys
 from sb3_frl.settings import FederatedSettings, check_policy_kwargs
 from sb3_frl.sources.base import EnvSource, SpacesOnly
-from sb3_frl.storage.arguments import checked, parameters
+from sb3_frl.storage.arguments import checked
 
-ALGORITHMS: dict[str, type[BaseAlgorithm]] = {cls.__name__: cls for cls in (PPO, A2C, SAC, TD3, DDPG, DQN)}
 #: The least steps of a round by default, so that a round's work outweighs its messages.
 DEFAULT_LOCAL_STEPS = 256
-#: Arguments of the algorithm that the federation sets, and those that may also be given directly.
-_RESERVED = {"self", "policy", "env", "seed", "device", "verbose", "tensorboard_log", "_init_setup_model"}
-DIRECT = ("learning_rate", "gamma", "policy_kwargs")
-
-
-def find_algorithm(choice: object) -> type[BaseAlgorithm]:
-    found = ALGORITHMS.get(choice.strip().upper()) if isinstance(choice, str) else choice
-    if not (isinstance(found, type) and issubclass(found, BaseAlgorithm)):
-        raise unknown("algorithm", choice, ALGORITHMS)
-    return found
-
-
-def algorithm_arguments(algorithm: type[BaseAlgorithm]) -> set[str]:
-    """The names that `algorithm_kwargs` may hold. A class that takes any keyword passes it on to its base."""
-    return parameters(algorithm).keys() - _RESERVED
 
 
 class LocalTraining(Method):
@@ -56,8 +48,8 @@ class LocalTraining(Method):
         self.algorithm, given = find_algorithm(settings.algorithm), settings.algorithm_kwargs or {}
         if not any(each.kind is each.VAR_KEYWORD for each in inspect.signature(self.algorithm).parameters.values()):
             known = algorithm_arguments(self.algorithm)
-            check_keys(f"{self.algorithm.__name__} argument", given.keys() - _RESERVED, known)
-        if clash := given.keys() & {*_RESERVED, *(name for name in DIRECT if getattr(settings, name) is not None)}:
+            check_keys(f"{self.algorithm.__name__} argument", given.keys() - RESERVED, known)
+        if clash := given.keys() & {*RESERVED, *(name for name in DIRECT if getattr(settings, name) is not None)}:
             raise ValueError(
                 f"Take {', '.join(sorted(clash))} out of algorithm_kwargs: Federated's own argument sets it"
             )
@@ -67,7 +59,9 @@ class LocalTraining(Method):
             )
         policy_class = self._find_policy(policy, self.algorithm.policy_aliases)
         super().__init__(settings, policy_class, observation_space, action_space, get_device(settings.device))
-        check_policy_kwargs(policy_class, self._recipe().arguments.get("policy_kwargs"))
+        #: What takes the place of the arguments that count the steps of all sites.
+        self.site_counts: dict[str, int] = {}
+        check_policy_kwargs(policy_class, self.recipe().arguments.get("policy_kwargs"))
 
         with seeded(0):
             template = self._template()
@@ -78,6 +72,8 @@ class LocalTraining(Method):
         self.workload = Workload(
             participation=settings.participation, max_episodes=steps, expected_steps=steps, momentum=self.momentum
         )
+        group_size = settings.agent_count / settings.n_groups
+        self.site_counts = site_counts(template, group_size, settings.participation, steps)
         self._first_rate = template.learning_rate
         self._spare = AveragingLearner(template, self._server_rate)
 
@@ -85,19 +81,18 @@ class LocalTraining(Method):
         return self.settings.momentum or 0.0
 
     def site_rate(self, progress_remaining: float) -> float:
-        return FloatSchedule(self._recipe().arguments.get("learning_rate", self._first_rate))(progress_remaining)
+        return FloatSchedule(self.recipe().arguments.get("learning_rate", self._first_rate))(progress_remaining)
 
     def _server_rate(self, broadcast: Broadcast) -> float:
         return FloatSchedule(self.settings.server_learning_rate)(broadcast.progress[0])
 
-    def _recipe(self) -> Recipe:
+    def recipe(self) -> Recipe:
+        """How a site builds its learner."""
         direct = {name: value for name in DIRECT if (value := getattr(self.settings, name)) is not None}
         arguments: dict[str, Any] = checked(
             "algorithm_kwargs value", self.settings.algorithm_kwargs or {}, self.algorithm
         )
-        arguments |= direct | {"device": self.device}
-        if isinstance(arguments.get("train_freq"), list):
-            arguments["train_freq"] = tuple(arguments["train_freq"])
+        arguments = from_zoo_terms(arguments, self.action_space) | self.site_counts | direct | {"device": self.device}
         return Recipe(self.algorithm, self.policy_class, arguments, self.settings.normalize_observations)
 
     def _template(self) -> BaseAlgorithm:
@@ -105,7 +100,7 @@ class LocalTraining(Method):
         small = {"buffer_size": 1} if issubclass(self.algorithm, OffPolicyAlgorithm) else {}
         stand_in = functools.partial(SpacesOnly, self.observation_space, self.action_space)
         try:
-            return self._recipe().build(DummyVecEnv([stand_in] * self.settings.envs_per_site), **small)
+            return self.recipe().build(DummyVecEnv([stand_in] * self.settings.envs_per_site), **small)
         except AssertionError as error:
             raise ValueError(f"{self.algorithm.__name__} cannot run this: {error}") from None
 
@@ -133,7 +128,7 @@ class LocalTraining(Method):
                     f"{source.why_no_copies}: pass factories"
                 )
         steps, n_envs = self.workload.expected_steps, self.settings.envs_per_site
-        return TrainingProgram(self._recipe(), sources, local_steps=steps, n_envs=n_envs, seed=seed, rewards=rewards)
+        return TrainingProgram(self.recipe(), sources, local_steps=steps, n_envs=n_envs, seed=seed, rewards=rewards)
 
     def make_server_agent(
         self, sources: Mapping[int, EnvSource], seed: int, rewards: RewardScaling = None

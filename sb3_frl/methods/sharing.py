@@ -3,6 +3,7 @@
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import polyak_update
 
 from sb3_frl.federation.messages import Broadcast
 from sb3_frl.policies.normalization import PolicyScaling
@@ -28,7 +29,7 @@ class SharedState:
         entropy = getattr(learner, "log_ent_coef", None)
         self.outside_policy: dict[str, th.Tensor] = {} if entropy is None else {"log_ent_coef": entropy}
         self.flat = Flat([*(tensor for _, tensor in tensors.values()), *self.outside_policy.values()])
-        self._variances = [tensor for name, tensor in tensors.values() if name.endswith("running_var")]
+        self._variances = [tensor for name, tensor in tensors.values() if name.endswith(("running_var", "ra_var"))]
 
     def write(self, vector: np.ndarray) -> None:
         """Attackers can push a variance below zero, so variances are clipped."""
@@ -40,7 +41,16 @@ class SharedState:
         self.write(broadcast.parameters)
         self._scaling.write(broadcast.scaling)
 
+    def _pairs(self) -> list[tuple[th.nn.Module, th.nn.Module]]:
+        return [(getattr(self._policy, n.removesuffix("_target")), getattr(self._policy, n)) for n in self._targets]
+
     def reset_targets(self) -> None:
-        for name in self._targets:
-            online = getattr(self._policy, name.removesuffix("_target"))
-            getattr(self._policy, name).load_state_dict(online.state_dict())
+        for online, target in self._pairs():
+            target.load_state_dict(online.state_dict())
+
+    def update_targets(self, tau: float) -> None:
+        """As DQN does it: weights move by the share `tau`, and statistics are copied."""
+        for online, target in self._pairs():
+            polyak_update(online.parameters(), target.parameters(), tau)
+            for source, copy in zip(online.buffers(), target.buffers(), strict=True):
+                copy.copy_(source)

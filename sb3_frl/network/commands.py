@@ -63,10 +63,11 @@ def open_run(
             yield training
     else:
         cls = algorithm_for(entry)
+        entry |= {"n_agents": n_sites}
         arguments, recipe, steps = entries.split(env_id, entry, registry.keywords(cls.settings_class))
         if recipe.env_wrapper or recipe.normalize or recipe.frame_stack:
             raise ValueError("env_wrapper, normalize and frame_stack need an env id: wrap the env in the factory")
-        model = cls(arguments.pop("policy", "MlpPolicy"), env, **arguments, n_agents=n_sites)
+        model = cls(arguments.pop("policy", "MlpPolicy"), env, **arguments)
         model.default_timesteps = None if model.n_rounds else steps
         with claimed(out, "training"):
             yield single.Training(model, out / single.MODEL)

@@ -19,7 +19,8 @@ from sb3_frl.algorithms.base import FederatedAlgorithm
 from sb3_frl.algorithms.federated import Federated
 from sb3_frl.algorithms.fedpg import FedPG
 from sb3_frl.methods.base import RewardScaling
-from sb3_frl.methods.local_training import find_algorithm
+from sb3_frl.methods.local_training import LocalTraining
+from sb3_frl.methods.sb3_algorithms import find_algorithm
 from sb3_frl.network.protocol import Terms
 from sb3_frl.policies.isolation import seeded
 from sb3_frl.sources.base import SpacesOnly
@@ -65,6 +66,8 @@ def _is_built_in(value: object) -> bool:
 
 def offer(model: FederatedAlgorithm, rewards: RewardScaling) -> Terms:
     settings = {name: copy.copy(value) for name, value in model.saved_settings().items() if name in _SHARED}
+    if isinstance(model.method, LocalTraining) and model.method.site_counts:  # a site is not told of the others
+        settings["algorithm_kwargs"] = (settings["algorithm_kwargs"] or {}) | model.method.site_counts
     schedules = {}
     for prefix, holder in (("", settings), ("algorithm_kwargs.", settings.get("algorithm_kwargs") or {})):
         for name in _SCHEDULES:

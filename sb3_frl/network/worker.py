@@ -15,6 +15,7 @@ from sb3_frl.algorithms.environment import policy_spaces
 from sb3_frl.algorithms.recipes import EnvRecipe
 from sb3_frl.federation.messages import Broadcast, Reply
 from sb3_frl.federation.metrics import MOST_NAMES
+from sb3_frl.methods.sb3_algorithms import SHARED_COUNTS
 from sb3_frl.network import protocol, terms
 from sb3_frl.network.journal import Journal
 from sb3_frl.network.protocol import Layout, Result, Task, Terms
@@ -43,7 +44,7 @@ class _Episodes:
         for name, values in reply.metrics.items():
             if isinstance(values, np.ndarray):
                 self._values.setdefault(name, []).extend(values[np.isfinite(values)].tolist())
-            else:
+            elif math.isfinite(values):
                 latest[name] = values
         if (count := len(self._returns)) < 2:
             return {"metrics": latest}
@@ -148,6 +149,7 @@ class Worker:
 
 
 def _without_rate(offered: Terms) -> dict[str, Any]:
-    """All that cannot change without new learners."""
+    """All that cannot change without new learners. A site keeps the counts that it has when others join."""
     rate = {"learning_rate": True}
-    return offered.model_dump(exclude={"digest": True, "settings": rate, "schedules": rate})
+    settings: dict[str, Any] = rate | {"algorithm_kwargs": set(SHARED_COUNTS)}
+    return offered.model_dump(exclude={"digest": True, "settings": settings, "schedules": rate})

@@ -1,7 +1,11 @@
 """The agents' side of a round: their envs, their program and their momentum. Broadcast in, reply out."""
 
+import copy
+import hashlib
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
@@ -16,7 +20,18 @@ from sb3_frl.sites.momentum import Momentum
 from sb3_frl.sources import monitors
 from sb3_frl.sources.base import EnvSource
 from sb3_frl.transports import make_transport, obstacle_to_workers
-from sb3_frl.transports.base import Transport
+from sb3_frl.transports.base import T, Transport
+
+
+class _Answer(NamedTuple):
+    """What an agent last replied by hand."""
+
+    #: Tells one broadcast from another. Empty once the agent would reply differently.
+    digest: bytes
+    reply: Reply
+    #: Its momentum before and after.
+    before: np.ndarray | None
+    after: np.ndarray | None
 
 
 class Sites:
@@ -40,6 +55,7 @@ class Sites:
         #: Started by the first round, in the process with the id `_owner`.
         self.transport: Transport | None = None
         self._owner, self._isolate = os.getpid(), False
+        self._answers: dict[int, _Answer] = {}
 
     def _make_program(self, sources: Mapping[int, EnvSource], seed: int) -> Program:
         settings = self._method.settings
@@ -63,6 +79,7 @@ class Sites:
         if self.transport is None:
             program.take_over(self.program)
         self.sources, self._seed, self.program = sources, seed, program
+        self._answers = {agent: answer._replace(digest=b"") for agent, answer in self._answers.items()}
 
     def _placement(self, program: Program, sources: Mapping[int, EnvSource]) -> tuple[bool, ...]:
         """All that the choice of a transport depends on, besides the settings."""
@@ -75,21 +92,33 @@ class Sites:
             self.update({agent: fresh[source] for agent, source in self.sources.items()})
         return changed
 
-    def exchange(self, jobs: Sequence[Job], note_fault: Callable[[Fault], None]) -> list[Reply]:
-        """Have the agents work, wherever they run. Call `confirm` once the server has used the replies."""
+    def _through_transport(self, use: Callable[[Transport], T]) -> T:
+        """Start the transport if need be, and again with a process for each agent if their envs turn out to need it."""
         if self.transport is None or self._owner != os.getpid():  # a forked child cannot use its parent's
             self.transport = make_transport(self.program, self.sources, self._method.settings, self._isolate)
             self._owner = os.getpid()
-        replies: list[Reply] = []
         try:
-            self.transport.exchange(
-                jobs, lambda got: replies.append(got) if isinstance(got, Reply) else note_fault(got)
-            )
+            return use(self.transport)
         except NeedsOwnProcessError:
             self.close()
             self._isolate = True
-            return self.exchange(jobs, note_fault)
-        return self.momentum.blend(replies)
+            return self._through_transport(use)
+
+    def exchange(self, jobs: Sequence[Job], note_fault: Callable[[Fault], None]) -> list[Reply]:
+        """Have the agents work, wherever they run. Call `confirm` once the server has used the replies."""
+
+        def collect(transport: Transport) -> list[Reply]:
+            replies: list[Reply] = []
+            transport.exchange(jobs, lambda got: replies.append(got) if isinstance(got, Reply) else note_fault(got))
+            return replies
+
+        return self.momentum.blend(self._through_transport(collect))
+
+    def call(self, functions: Mapping[int, Callable[[Program], T]]) -> dict[int, T]:
+        """Call each agent's function on its program, wherever that agent last worked."""
+        if self.transport is None and self._answers:  # by hand, in this process
+            return {agent: function(self.program) for agent, function in functions.items()}
+        return self._through_transport(lambda transport: transport.call(functions))
 
     def confirm(self, replies: Sequence[Reply]) -> None:
         """The replies count: advance the momentum, and tell the user's monitors of the episodes."""
@@ -102,8 +131,26 @@ class Sites:
             returns, lengths = np.concatenate([(reply.returns, reply.lengths) for reply in own], axis=1)
             monitors.record(monitor, returns[lengths > 0], lengths[lengths > 0].astype(np.int64))
 
+    def _work(self, job: Job) -> Reply:
+        """In this process, unless the agent's learner is in another."""
+        (agent,) = job.agents
+        try:
+            with one_thread():
+                if self.transport is None or self.program.is_stateless:
+                    (result,) = self.program.work(job)
+                else:
+                    (result,) = self.call({agent: operator.methodcaller("work", job)})[agent]
+        except NeedsOwnProcessError:
+            raise ValueError("Two of these envs in one process disturb each other: give each agent its own") from None
+        if isinstance(result, Fault):
+            raise AgentError(f"Agent {agent} {result.cause}\n{result.traceback}", result.cause)
+        return result
+
     def reply(self, broadcast: Broadcast, agent: int, poisons: Mapping[int, Poison], key: int | None = None) -> Reply:
-        """Do one agent's work in this process, for a broadcast that came from elsewhere. `key` is as in a `Job`."""
+        """Do one agent's work for a broadcast that came from elsewhere. `key` is as in a `Job`.
+
+        The same broadcast again gets the same reply. Another one for the same round starts from the same momentum.
+        """
         if agent not in self.sources:
             raise ValueError(f"agent={agent} must be an id from {min(self.sources)} to {max(self.sources)}")
         if broadcast.batch_size not in range(1, self._method.workload.batch_size[1] + 1):
@@ -114,20 +161,26 @@ class Sites:
         for name, shape in self._method.shapes.items():
             if vectors[name].shape != shape and (name != "scaling" or len(vectors[name])):
                 raise ValueError(f"The broadcast's {name} have shape {vectors[name].shape}, but this model's {shape}")
-        try:
-            with one_thread():
-                (result,) = self.program.work(Job(broadcast._replace(**vectors), (agent,), poisons, key))  # type: ignore[arg-type]
-        except NeedsOwnProcessError:
-            raise ValueError("Two of these envs in one process disturb each other: give each agent its own") from None
-        if isinstance(result, Fault):
-            raise AgentError(f"Agent {agent} {result.cause}\n{result.traceback}", result.cause)
+        asked = repr((broadcast.round, broadcast.group, broadcast.batch_size, tuple(broadcast.progress), key)).encode()
+        digest = hashlib.sha256(b"".join([asked, *(vector.tobytes() for vector in vectors.values())])).digest()
+        before, last = self.momentum.last.get(agent), self._answers.get(agent)
+        if last is not None and last.reply.round == broadcast.round and last.after is before:
+            if last.digest == digest:
+                return copy.deepcopy(last.reply)
+            before = last.before
+        result = self._work(Job(broadcast._replace(**vectors), (agent,), poisons, key))  # type: ignore[arg-type]
+        if before is None:
+            self.momentum.last.pop(agent, None)
+        else:
+            self.momentum.last[agent] = before
         (reply,) = self.momentum.blend([result])
         self.confirm([reply])
-        return reply._replace(update=reply.update.copy())
+        self._answers[agent] = _Answer(digest, copy.deepcopy(reply), before, self.momentum.last.get(agent))
+        return copy.deepcopy(reply)
 
     def close(self) -> None:
         """Stop the workers and close the copies of the envs. The next round starts them again."""
         if self.transport is not None and self._owner == os.getpid():
             self.transport.close()
-        self.transport = None
+        self.transport, self._answers = None, {}
         self.program.close()

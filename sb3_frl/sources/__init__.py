@@ -12,11 +12,11 @@ from sb3_frl.sources.base import EnvFactory, EnvLike, EnvSource, SiteEnv
 from sb3_frl.sources.factory import FactorySource, OfflineSource, RemoteSource, from_factory
 from sb3_frl.sources.ids import make, portable_spec
 from sb3_frl.sources.instance import from_instance
+from sb3_frl.sources.vectorized import Wrap, build_wrapped
 
 T = TypeVar("T")
 #: Calls a function on the machine of the agent with this id.
 RunAtSite = Callable[[int, Callable[[], T]], T]
-Wrap = Callable[[gym.Env], gym.Env]
 
 
 def count_sites(env: EnvLike) -> int | None:
@@ -26,10 +26,6 @@ def count_sites(env: EnvLike) -> int | None:
             raise ValueError("The list of envs is empty: give one env for each agent, or one for all")
         return len(env)
     return env.num_envs if isinstance(env, VecEnv) and not vectorized.are_alike(env) else None
-
-
-def _wrapped(wrap: Wrap, build: EnvFactory) -> gym.Env:
-    return wrap(build())
 
 
 def make_source(
@@ -46,9 +42,9 @@ def make_source(
         return from_instance(wrap(env) if wrap else env)
     if isinstance(env, str):
         build: EnvFactory = functools.partial(make, portable_spec(env.strip()))
-        return from_factory(functools.partial(_wrapped, wrap, build)) if wrap else from_factory(build, env.strip())
+        return from_factory(functools.partial(build_wrapped, build, wrap)) if wrap else from_factory(build, env.strip())
     if callable(env):
-        build = functools.partial(_wrapped, wrap, env) if wrap else env
+        build = functools.partial(build_wrapped, env, wrap) if wrap else env
         return RemoteSource(build, run_at_site) if run_at_site else from_factory(build)
     raise ValueError(
         "env must be an id, a factory, a Gymnasium env, an SB3 VecEnv, or a list with one of those for each agent, "
@@ -96,7 +92,7 @@ def _from_list(envs: Sequence[SiteEnv], wrap: Wrap | None, run_at_site: RunAtSit
     info = next(iter(made.values())).info
     for identity, env in zip(identities, envs, strict=True):
         if identity not in made and callable(env):
-            made[identity] = OfflineSource(functools.partial(_wrapped, wrap, env) if wrap else env, info)
+            made[identity] = OfflineSource(functools.partial(build_wrapped, env, wrap) if wrap else env, info)
     return [
         source.twin() if isinstance(source, FactorySource) else source for source in map(made.__getitem__, identities)
     ]

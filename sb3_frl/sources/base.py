@@ -30,10 +30,13 @@ class EnvInfo(NamedTuple):
     time_limit: int | None = None
     #: All copies are alike, and nothing in one outlives a seeded reset: agents can share them.
     shareable: bool = False
+    #: It has a method ``action_masks``.
+    has_masks: bool = False
 
     @classmethod
     def of(cls, env: gym.Env) -> Self:
-        return cls(env.observation_space, env.action_space, time_limit(env), is_memoryless(env))
+        has_masks = env.has_wrapper_attr("action_masks")
+        return cls(env.observation_space, env.action_space, time_limit(env), is_memoryless(env), has_masks)
 
 
 class EnvSource(ABC):

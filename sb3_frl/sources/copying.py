@@ -126,6 +126,6 @@ def without_bookkeeping(env: gym.Env) -> gym.Env:
     for layer in reversed(layers(env)[:-1]):
         if type(layer.env) in BOOKKEEPING:
             layer.env = layer.env.env
-        elif type(layer.env) is Monitor:
+        elif is_plain_monitor(layer.env):
             layer.env = Tally(layer.env.env)
-    return Tally(env.env) if type(env) is Monitor else env
+    return Tally(env.env) if isinstance(env, Monitor) and is_plain_monitor(env) else env

@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import cloudpickle
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecMonitor
 
 from sb3_frl.errors import NotCompilableError
 from sb3_frl.sources.base import EnvFactory, EnvInfo, EnvSource, SpacesOnly
 from sb3_frl.sources.copying import attributes, without_bookkeeping
 from sb3_frl.sources.inspection import layers
-from sb3_frl.sources.instance import Watch, from_instance
+from sb3_frl.sources.instance import Watch, from_instance, monitors_of
 from sb3_frl.sources.probing import Behaviour, probe
 
 T = TypeVar("T")
@@ -93,11 +94,17 @@ class FactorySource(EnvSource):
                 "The env from get_env() was changed, but its factory builds envs that differ from each other, so "
                 "the change cannot be passed on to the agents' envs: call set_env with a new factory"
             )
-        return from_instance(self._watch.env)
+        return from_instance(self._watch.env, [each for each in self.monitors if isinstance(each, VecMonitor)])
 
     def twin(self) -> "FactorySource":
         """A source of the same envs, whose `env` can be changed on its own."""
         return FactorySource(self._factory, self.env_id)
+
+    def shown_as(self, env: gym.Env, vec_monitors: Sequence[VecMonitor]) -> "FactorySource":
+        """A twin whose `env` is one that the user holds already."""
+        twin = self.twin()
+        twin._watch, twin.monitors = Watch(env, self._factory.build), monitors_of(env, vec_monitors)
+        return twin
 
 
 class RemoteSource(FactorySource):

@@ -32,8 +32,19 @@ def make(env: str | EnvSpec, **arguments: Any) -> gym.Env:
         mujoco.set_mju_user_warning(handler)
 
 
+def _register_atari(env_id: str) -> None:
+    if env_id not in gym.registry and (env_id.startswith("ALE/") or "NoFrameskip-" in env_id):
+        extras.require("ale_py", env_id, "atari")
+
+
+def is_atari(env_id: str) -> bool:
+    _register_atari(name := env_id.strip().rpartition(":")[2])
+    return name in gym.registry and "AtariEnv" in str(gym.registry[name].entry_point)
+
+
 def portable_spec(env_id: str) -> EnvSpec:
     """A spec that builds the env in any process, whether or not it is registered there."""
+    _register_atari(env_id)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)

@@ -72,6 +72,10 @@ class Watch:
         return changed(self._first, now) <= by_playing
 
 
+def monitors_of(env: gym.Env, vec_monitors: Sequence[VecMonitor]) -> list[Monitor | VecMonitor]:
+    return [*[layer for layer in layers(env) if isinstance(layer, Monitor)][:1], *vec_monitors]
+
+
 class SnapshotSource(EnvSource):
     """Copies come from the env's pickled bytes."""
 
@@ -83,7 +87,7 @@ class SnapshotSource(EnvSource):
             except Exception as error:
                 raise NotCopyableError(f"a copy fails ({type(error).__name__}: {error})") from None
         self._watch, self._vec_monitors = Watch(env, self._make), vec_monitors
-        self.monitors = [*[layer for layer in layers(env) if isinstance(layer, Monitor)][:1], *vec_monitors]
+        self.monitors = monitors_of(env, vec_monitors)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: vars(self)[name] for name in ("info", "_make", "_behaviour")}

@@ -21,10 +21,10 @@ class Tally(gym.Wrapper):
         self._return += float(result[1])
         self._length += 1
         if result[2] or result[3]:
-            self.ended({"r": self._return, "l": self._length}, result[4])
+            self.ended({"r": self._return, "l": self._length}, result[4], result[3])
         return result
 
-    def ended(self, episode: dict[str, Any], info: dict[str, Any]) -> None:
+    def ended(self, episode: dict[str, Any], info: dict[str, Any], truncated: bool) -> None:
         info["episode"] = episode
 
 

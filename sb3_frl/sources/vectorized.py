@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -13,8 +13,9 @@ from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_frl.policies.isolation import seeded
-from sb3_frl.sources.base import EnvInfo, EnvSource
+from sb3_frl.sources.base import EnvFactory, EnvInfo, EnvSource
 from sb3_frl.sources.copying import attributes, snapshot
+from sb3_frl.sources.factory import FactorySource, from_factory
 from sb3_frl.sources.instance import InstanceSource, from_instance
 from sb3_frl.sources.normalizers import FixedStatistics, has_statistics
 
@@ -22,6 +23,30 @@ from sb3_frl.sources.normalizers import FixedStatistics, has_statistics
 _SPLITTABLE = (sb3.VecMonitor, sb3.VecTransposeImage, sb3.VecNormalize, sb3.VecFrameStack)
 _HARMLESS = (*_SPLITTABLE, sb3.VecCheckNan, sb3.VecVideoRecorder, sb3.VecExtractDictObs)
 _PROBE_STEPS = 20
+
+Wrap = Callable[[gym.Env], gym.Env]
+
+
+class FactoryVecEnv(sb3.DummyVecEnv):
+    """Sites build their own envs like these, so they need not be fit for copying.
+
+    :param factories: For each env, what builds another like it. By default `env_fns`.
+    :param are_sites: Each env is one agent's. Otherwise all are alike, and serve any number of agents.
+    """
+
+    def __init__(
+        self, env_fns: list[EnvFactory], factories: Sequence[EnvFactory] | None = None, are_sites: bool = False
+    ) -> None:
+        super().__init__(env_fns)
+        self.factories, self.are_sites = factories or env_fns, are_sites
+
+
+def _wrapped(env: gym.Env, wraps: Sequence[Wrap]) -> gym.Env:
+    return functools.reduce(lambda inner, wrap: wrap(inner), wraps, env)
+
+
+def build_wrapped(build: EnvFactory, *wraps: Wrap) -> gym.Env:
+    return _wrapped(build(), wraps)
 
 
 def _map(function: Callable[[np.ndarray], np.ndarray], observation: Any) -> Any:
@@ -56,12 +81,15 @@ class _Stacked(gym.Wrapper):
         return _map(lambda x: x[0].copy(), stacked), *rest
 
 
-def _time_limit(venv: VecEnv, index: int) -> int | None:
+def _has(venv: VecEnv, name: str) -> bool:
     """Asking a subprocess for an attribute that it lacks, or cannot pickle, such as some specs, would end it."""
     with contextlib.suppress(AttributeError, NotImplementedError):
-        if venv.has_attr("_max_episode_steps"):
-            return venv.get_attr("_max_episode_steps", index)[0]
-    return None
+        return venv.has_attr(name)
+    return False
+
+
+def _time_limit(venv: VecEnv, index: int) -> int | None:
+    return venv.get_attr("_max_episode_steps", index)[0] if _has(venv, "_max_episode_steps") else None
 
 
 class _InSubprocess(gym.Env):
@@ -72,6 +100,8 @@ class _InSubprocess(gym.Env):
         self.observation_space, self.action_space = venv.observation_space, venv.action_space
         if limit := _time_limit(venv, index):
             self._max_episode_steps = limit
+        if _has(venv, "action_masks"):
+            self.action_masks = lambda: venv.env_method("action_masks", indices=index)[0]
 
     def reset(self, **kwargs: Any) -> Any:
         return self._venv.env_method("reset", indices=self._index, **kwargs)[0]
@@ -89,7 +119,8 @@ class VecEnvSource(EnvSource):
     def __init__(self, venv: VecEnv, column: int | None) -> None:
         self._venv, self.column = venv, column
         self.why_no_copies = f"it is a {type(venv).__name__}"
-        self.info = EnvInfo(venv.observation_space, venv.action_space, _time_limit(venv, column or 0))
+        limit, has_masks = _time_limit(venv, column or 0), _has(venv, "action_masks")
+        self.info = EnvInfo(venv.observation_space, venv.action_space, limit, has_masks=has_masks)
 
     @property
     def env(self) -> VecEnv:
@@ -102,7 +133,7 @@ def _layers(venv: VecEnv) -> list[VecEnv]:
 
 def _can_split(venv: VecEnv) -> bool:
     *outer, core = _layers(venv)
-    return type(core) in (sb3.DummyVecEnv, sb3.SubprocVecEnv) and all(
+    return type(core) in (sb3.DummyVecEnv, sb3.SubprocVecEnv, FactoryVecEnv) and all(
         type(layer) in _SPLITTABLE and not vars(layer).get("info_keywords") for layer in outer
     )
 
@@ -110,6 +141,8 @@ def _can_split(venv: VecEnv) -> bool:
 def are_alike(venv: VecEnv) -> bool:
     """Whether we know that its envs are copies of one."""
     core = _layers(venv)[-1]
+    if isinstance(core, FactoryVecEnv):
+        return not core.are_sites
     if venv.num_envs == 1 or type(core) is not sb3.DummyVecEnv:
         return venv.num_envs == 1
     try:
@@ -123,24 +156,37 @@ def are_alike(venv: VecEnv) -> bool:
     return all(attributes(clone) == first for clone in clones[1:])
 
 
+def _wraps(outer: Sequence[VecEnv]) -> list[Wrap]:
+    """What these wrappers do to each env, from the inside out."""
+    wraps: list[Wrap] = []
+    for depth, layer in reversed(list(enumerate(outer))):
+        if isinstance(layer, sb3.VecNormalize) and layer.norm_obs and has_statistics(layer):
+            wraps.append(FixedStatistics.of(layer).wrap)
+        elif isinstance(layer, sb3.VecFrameStack):
+            wraps.append(functools.partial(_Stacked, like=layer.stacked_obs))
+        elif isinstance(layer, sb3.VecTransposeImage) and depth and not layer.skip:  # outermost, policies do it
+            transpose = functools.partial(_channels_first, getattr(layer, "image_space_keys", []))
+            space = layer.observation_space
+            wraps.append(functools.partial(gym.wrappers.TransformObservation, func=transpose, observation_space=space))
+    return wraps
+
+
 def _split(venv: VecEnv) -> list[EnvSource]:
     *outer, core = _layers(venv)
-    monitors, sources = [layer for layer in outer if isinstance(layer, sb3.VecMonitor)], []
-    for index in range(core.num_envs):
-        env = core.envs[index] if isinstance(core, sb3.DummyVecEnv) else _InSubprocess(core, index)
-        for depth, layer in reversed(list(enumerate(outer))):
-            if isinstance(layer, sb3.VecNormalize) and layer.norm_obs and has_statistics(layer):
-                env = FixedStatistics.of(layer).wrap(env)
-            elif isinstance(layer, sb3.VecFrameStack):
-                env = _Stacked(env, layer.stacked_obs)
-            elif isinstance(layer, sb3.VecTransposeImage) and depth and not layer.skip:  # outermost, policies do it
-                transpose = functools.partial(_channels_first, getattr(layer, "image_space_keys", []))
-                env = gym.wrappers.TransformObservation(env, transpose, layer.observation_space)
-        in_process = isinstance(core, sb3.DummyVecEnv)
-        sources.append(
-            from_instance(env, monitors) if in_process else InstanceSource(env, "it is in a subprocess", monitors)
-        )
-    return sources
+    monitors, wraps = [layer for layer in outer if isinstance(layer, sb3.VecMonitor)], _wraps(outer)
+    if not isinstance(core, sb3.DummyVecEnv):
+        remote = [_wrapped(_InSubprocess(core, index), wraps) for index in range(core.num_envs)]
+        return [InstanceSource(env, "it is in a subprocess", monitors) for env in remote]
+    envs = [_wrapped(env, wraps) for env in core.envs]
+    if not isinstance(core, FactoryVecEnv):
+        return [from_instance(env, monitors) for env in envs]
+    made = {
+        each: from_factory(functools.partial(build_wrapped, each, *wraps)) for each in dict.fromkeys(core.factories)
+    }
+    return [
+        source.shown_as(env, monitors) if isinstance(source, FactorySource) else from_instance(env, monitors)
+        for env, source in zip(envs, map(made.get, core.factories), strict=True)
+    ]
 
 
 def _first_env_steps(venv: VecEnv, others_seed: int) -> list[object]:

@@ -37,6 +37,7 @@ def write(path: File, kind: str, data: Mapping[str, Any], tensors: Mapping[str, 
         for name, value in tensors.items():
             with archive.open(f"{name}.pth", "w", force_zip64=True) as file:
                 th.save(value, file)
+    limits.ARCHIVE_BYTES.check(content.tell())  # it could not be read again
     if isinstance(path, str | os.PathLike):
         path = Path(path)
         write_atomically(path if path.suffix else path.with_suffix(".zip"), content.getvalue())

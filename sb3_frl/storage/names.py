@@ -1,6 +1,7 @@
 """The only classes that a file may name."""
 
 import torch as th
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers, torch_layers
 from stable_baselines3.common import policies as actor_critics
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
@@ -28,6 +29,7 @@ CLASSES: dict[str, type] = {
     **_subclasses(torch_layers, torch_layers.BaseFeaturesExtractor),
     "NormalizingExtractor": NormalizingExtractor,
     **_subclasses(buffers, buffers.BaseBuffer),
+    "HerReplayBuffer": HerReplayBuffer,
     **_subclasses(actor_critics, actor_critics.BasePolicy),
     **{
         f"{prefix}.{cls.__name__}": cls

@@ -51,9 +51,10 @@ class ServiceHolder:
         gc.freeze()
 
     def work(self, task: object) -> object:
+        """A task that is a function is called on the service."""
         assert self._service is not None
         with one_thread():
-            return self._service.work(task)
+            return task(self._service) if callable(task) else self._service.work(task)
 
 
 class Worker(Protocol):
@@ -108,11 +109,13 @@ class WorkerPool(Generic[Task, Result]):
         tasks: Iterable[tuple[int | None, Task]],
         finished: Callable[[Task, Result], None],
         lost: Callable[[Task, str], Iterable[tuple[int | None, Task]]],
+        timed: bool = True,
     ) -> None:
         """Hand out tasks as workers come free.
 
         :param tasks: Each with the index of the worker that must run it, or None if any may.
         :param lost: Gets a task that did not finish and the cause, and returns tasks to try in its place.
+        :param timed: Whether the deadline applies.
         """
         queues: dict[int | None, deque[Task]] = defaultdict(deque)
         for home, task in tasks:
@@ -138,7 +141,7 @@ class WorkerPool(Generic[Task, Result]):
             while busy or any(queues.values()):
                 for index in sorted(usable - busy.keys()):
                     if queue := queues[index] or queues[None]:
-                        busy[index] = self._dispatch(index, queue)
+                        busy[index] = self._dispatch(index, queue, self._deadline if timed else math.inf)
                 soonest = min((call.due for call in busy.values()), default=0) - time.monotonic()
                 wait([call.future for call in busy.values()], min(max(soonest, 0), _POLL_SECONDS), FIRST_COMPLETED)
                 for index, call in list(busy.items()):
@@ -161,12 +164,12 @@ class WorkerPool(Generic[Task, Result]):
             for index in busy:
                 self._kill(index)
 
-    def _dispatch(self, index: int, queue: deque[Task]) -> _Call[Task]:
+    def _dispatch(self, index: int, queue: deque[Task], seconds: float) -> _Call[Task]:
         if index not in self._ready:
             self._running.add(index)
             return _Call(self.workers[index].install(self._pickled), None, math.inf)
         task = queue.popleft()
-        return _Call(self.workers[index].submit(task), task, time.monotonic() + self._deadline)
+        return _Call(self.workers[index].submit(task), task, time.monotonic() + seconds)
 
     def _kill(self, index: int) -> None:
         self._running.discard(index)

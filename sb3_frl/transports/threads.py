@@ -1,11 +1,11 @@
 """Running a program in this process: on one thread, or on several if its work releases the GIL."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from sb3_frl.federation.messages import Fault, Reply
 from sb3_frl.methods.base import Job, Program, blocks
-from sb3_frl.transports.base import Deliver
+from sb3_frl.transports.base import Deliver, T
 
 
 class ThreadTransport:
@@ -33,6 +33,9 @@ class ThreadTransport:
         for helper in helpers:
             for result in helper.result():
                 deliver(result)
+
+    def call(self, functions: Mapping[int, Callable[[Program], T]]) -> dict[int, T]:
+        return {agent: function(self._program) for agent, function in functions.items()}
 
     def replace(self, program: Program) -> None:
         program.take_over(self._program)

@@ -2,15 +2,29 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from sb3_frl.errors import AgentError
 from sb3_frl.federation.messages import Fault, Reply
 from sb3_frl.methods.base import Job, Program, blocks
 from sb3_frl.transports.assignments import Assignments, with_assignments
-from sb3_frl.transports.base import Deliver
+from sb3_frl.transports.base import Deliver, T
 from sb3_frl.transports.pool import Service, Worker, WorkerPool
 
 _LOG = logging.getLogger("sb3_frl")
+
+
+class _AgentCall(NamedTuple):
+    agent: int
+    function: Callable[[Program], Any]
+
+    def __call__(self, program: Program) -> tuple[Any, Exception | None]:
+        """An error that reached the pool would end the other workers, and their agents' learners with them."""
+        try:
+            return self.function(program), None
+        except Exception as error:
+            return None, error
 
 
 class WorkerTransport:
@@ -29,7 +43,7 @@ class WorkerTransport:
         local: bool,
     ) -> None:
         self._homes, self._local = homes, local
-        self.pool: WorkerPool[Job, list[Reply | Fault]] = WorkerPool(workers, self._take(program), deadline)
+        self.pool: WorkerPool[Any, Any] = WorkerPool(workers, self._take(program), deadline)
 
     def _take(self, program: Program) -> Service:
         self._program, self._assignments = program, Assignments(program if self._local else None)
@@ -65,6 +79,20 @@ class WorkerTransport:
         if self._assignments.values() != self._values:
             self.replace(self._program)
         self.pool.run(self._blocks(jobs), finished, lost)
+
+    def call(self, functions: Mapping[int, Callable[[Program], T]]) -> dict[int, T]:
+        outcomes: dict[int, tuple[Any, Exception | None]] = {}
+
+        def lost(call: _AgentCall, cause: str) -> tuple[()]:
+            outcomes[call.agent] = None, AgentError(f"Agent {call.agent} {cause}", cause)
+            return ()
+
+        calls = [(self._homes.get(agent), _AgentCall(agent, function)) for agent, function in functions.items()]
+        self.pool.run(calls, lambda call, outcome: outcomes.update({call.agent: outcome}), lost, timed=False)
+        for _, error in outcomes.values():
+            if error is not None:
+                raise error
+        return {agent: outcomes[agent][0] for agent in functions}
 
     def replace(self, program: Program) -> None:
         self.pool.replace(self._take(program))

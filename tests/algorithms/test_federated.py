@@ -5,7 +5,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from helpers import CASES, OFF_POLICY, federated, site_learners, weights
+from helpers import CASES, OFF_POLICY, Guess, federated, site_learners, small, weights
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -169,15 +169,63 @@ def test_a_reply_has_one_size_however_long_the_episodes_are():
 
 def test_ppo_learns_on_different_poles_despite_an_attacker():
     sites = [lambda length=length: Physics(gym.make("CartPole-v1"), length=length) for length in (0.4, 0.5, 0.6)]
-    arguments = {"n_steps": 256, "batch_size": 128, "gae_lambda": 0.8}
-    options = {
-        "algorithm_kwargs": arguments,
-        "learning_rate": 3e-3,
-        "policy_kwargs": None,
-        "n_rounds": 12,
-        "n_workers": 2,
-    }
-    assert evaluate(federated(env=sites, attack="sign_flip", **options).learn(), "CartPole-v1") > 100
+    arguments = {"n_steps": 16, "batch_size": 256, "n_epochs": 8, "gae_lambda": 0.8}
+    options = {"envs_per_site": 16, "learning_rate": 3e-3, "policy_kwargs": {"net_arch": [32]}, "n_rounds": 8}
+    model = federated(env=sites, attack="sign_flip", algorithm_kwargs=arguments, **options)
+    assert evaluate(model.learn(), "CartPole-v1") > 100
+
+
+class Succeeding(gym.Wrapper):
+    def __init__(self, env, won):
+        super().__init__(env)
+        self.won = won
+
+    def step(self, action):
+        return *self.env.step(action)[:4], {"is_success": self.won}
+
+
+def test_losses_and_successes_are_logged_as_medians_over_the_sites():
+    sites = [lambda won=won: Succeeding(Guess(), won) for won in (True, True, False)]
+    model = federated(env=sites).learn()
+    tags = model.last_report.tags()
+    losses = [learner.logger.name_to_value["train/value_loss"] for learner in site_learners(model)]
+    assert len(set(losses)) == 3
+    assert (tags["train/value_loss"], tags["rollout/success_rate"]) == (np.median(losses), 1)
+
+
+def test_get_parameters_and_set_parameters_carry_the_entropy_coefficient():
+    model = federated(SAC, n_groups=3).learn()
+    coefficients = [sent.parameters[-1] for sent in model.broadcast()]
+    assert [value.item() for value in model.get_parameters()["log_ent_coef"].values()] == coefficients
+    assert len({0, *coefficients}) == 4
+    model.save("model")
+    for given in (model.get_parameters(), "model.zip"):
+        other = federated(SAC, n_groups=3, seed=1)
+        other.set_parameters(given)
+        assert [sent.parameters[-1] for sent in other.broadcast()] == coefficients
+
+
+def test_a_setting_of_fedpg_cannot_be_assigned():
+    with pytest.raises(AttributeError, match=r"horizon.*TimeLimit"):
+        federated().horizon = 5
+
+
+@pytest.mark.parametrize("make", [federated, small])
+def test_replying_twice_to_one_round_leaves_no_trace(make):
+    once, twice = (make(momentum=0.5, aggregator="fedavg") for _ in range(2))
+    for _ in range(2):
+        (sent,) = once.broadcast()
+        first = twice.reply(sent, 0)
+        if (
+            make is small
+        ):  # its agents keep nothing but momentum, so another broadcast in between leaves no trace either
+            assert not np.array_equal(
+                twice.reply(sent._replace(parameters=sent.parameters + 1), 0).update, first.update
+            )
+        for agent in sent.agents:
+            once.submit(reply := once.reply(sent, agent))
+            assert np.array_equal(twice.reply(sent, agent).update, reply.update)
+        once.finish_round()
 
 
 @pytest.mark.parametrize(
@@ -187,6 +235,8 @@ def test_ppo_learns_on_different_poles_despite_an_attacker():
         ({"algorithm_kwargs": {"n_step": 4}}, "did you mean 'n_steps'"),
         ({"algorithm_kwargs": {"seed": 1}}, "Take seed out"),
         ({"algorithm": "SAC"}, "SAC cannot run this"),
+        ({"algorithm": "ars"}, "cannot run at a site"),
+        ({"algorithm": "DQN", "algorithm_kwargs": {"noise_std": 1}}, "Unknown DQN argument 'noise_std'"),
         ({"estimator": "gpomdp"}, "Unknown argument 'estimator'"),
     ],
 )
