@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sb3_frl.algorithms.evaluation import evaluate_ensemble as evaluate_ensemble
     from sb3_frl.algorithms.federated import Federated as Federated
     from sb3_frl.algorithms.fedpg import FedPG as FedPG
+    from sb3_frl.algorithms.named_wrappers import register_wrapper as register_wrapper
     from sb3_frl.attacks import Affine as Affine
     from sb3_frl.attacks import Attack as Attack
     from sb3_frl.attacks import Poison as Poison
@@ -60,6 +61,7 @@ _HOMES = {
     "Reply": "federation.messages",
     "RoundReport": "federation.report",
     "TooFewAgentsError": "errors",
+    "register_wrapper": "algorithms.named_wrappers",
     "register_metric": "experiments.metrics",
     "sweep": "experiments.runner",
     "report": "experiments.report",

@@ -1,6 +1,7 @@
 """The env wrappers that a file may name. Importing any other would run code that the file chose."""
 
 import importlib
+import inspect
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_frl import extras, limits, wrappers
-from sb3_frl.registry import check_keys, keywords, unknown
+from sb3_frl.registry import Registry, canonical, check_keys, keywords, unknown
 from sb3_frl.storage.arguments import checked
 
 _GYMNASIUM = ["TimeLimit", "FlattenObservation", "FrameStackObservation", "TimeAwareObservation", "ClipAction"]
@@ -31,13 +32,28 @@ _RESIZING = ("ResizeObservation", "YAMLCompatResizeObservation")
 Layer = tuple[type[gym.Wrapper], dict[str, Any]]
 
 
+class _Wrappers(Registry[gym.Wrapper]):
+    def _accepts(self, part: object) -> bool:
+        return isinstance(part, type) and issubclass(part, gym.Wrapper)
+
+    def _refusal(self, part: object) -> ValueError:
+        return ValueError(f"{part!r} is no wrapper: give a subclass of gymnasium.Wrapper")
+
+
+#: The user's own. The built-in entries only reserve their names.
+WRAPPERS = _Wrappers("wrapper", dict.fromkeys(map(canonical, _MODULES), gym.Wrapper))
+register_wrapper = WRAPPERS.register
+
+
 def _find(name: object) -> type[gym.Wrapper]:
-    """By its own name, or by any path within its module."""
+    """By the name that it was registered under, by its own, or by any path within its module."""
+    if isinstance(own := WRAPPERS.custom.get(canonical(str(name))), type):
+        return own
     path, _, short = str(name).rpartition(".")
     module = _MODULES.get(short)
     if module is None or not (path == "" or f"{path}.".startswith(f"{module}.")):
         known = [f"{module}.{short}" for short, module in _MODULES.items()]
-        raise unknown("env_wrapper (pass others as an env factory in Python)", name, known)
+        raise unknown("env_wrapper (name your own with register_wrapper)", name, [*WRAPPERS.custom, *known])
     extra = _EXTRAS.get(module.partition(".")[0])
     return getattr(extras.require(module, short, extra) if extra else importlib.import_module(module), short)
 
@@ -47,11 +63,12 @@ def layer(entry: str | dict[str, Any]) -> Layer:
         raise ValueError(f"Bad env_wrapper {entry!r}: indent a wrapper's arguments further than its name")
     name, arguments = next(iter(entry.items())) if isinstance(entry, dict) else (entry, None)
     cls = _find(name)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(cls.__init__).parameters.values())
     if not isinstance(arguments, dict | None):
         example = f"{name}: {{{next(iter(keywords(cls)), 'NAME')}: {arguments}}}"
-        advice = f"name its arguments, as in {example}" if keywords(cls) or cls is wrappers.Physics else "it takes none"
+        advice = f"name its arguments, as in {example}" if keywords(cls) or takes_any else "it takes none"
         raise ValueError(f"Bad env_wrapper {name}: {arguments!r}: {advice}")
-    if cls is not wrappers.Physics:
+    if not takes_any:
         check_keys(f"argument of {name}", arguments or {}, keywords(cls))
     if cls is AtariWrapper or cls.__name__ in _RESIZING:
         extras.require("cv2", cls.__name__, "atari")

@@ -4,11 +4,12 @@ from typing import Any
 
 from sb3_frl.aggregators import AGGREGATORS
 from sb3_frl.algorithms import configs
+from sb3_frl.algorithms.named_wrappers import WRAPPERS
 from sb3_frl.attacks import ATTACKS
 from sb3_frl.experiments.metrics import METRICS
 from sb3_frl.experiments.plan import SWEEPS
 from sb3_frl.federation.steps import SERVER_STEPS
-from sb3_frl.registry import Registry
+from sb3_frl.registry import Registry, keywords
 from sb3_frl.rollouts.estimators import ESTIMATORS
 from sb3_frl.storage import yaml_files
 
@@ -29,8 +30,11 @@ def catalogue() -> str:
         "Estimators": _parts(ESTIMATORS),
         "Server steps": _parts(SERVER_STEPS),
         "Metrics (all take column)": _parts(METRICS),
+        "Wrappers of your own": {name: ", ".join(keywords(cls)) for name, cls in WRAPPERS.custom.items()},
         "Configs": {name: ", ".join(yaml_files.read(configs.locate(name))) for name in configs.names()},
         "Sweeps": {name: yaml_files.read(SWEEPS / f"{name}.yml").get("title", "") for name in configs.names(SWEEPS)},
     }
-    blocks = ([title, *(f"  {name:<22}{text}" for name, text in lines.items())] for title, lines in sections.items())
+    blocks = (
+        [title, *(f"  {name:<22}{text}" for name, text in lines.items())] for title, lines in sections.items() if lines
+    )
     return "\n\n".join("\n".join(block) for block in blocks)

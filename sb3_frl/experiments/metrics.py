@@ -13,7 +13,6 @@ from sb3_frl.algorithms.base import FederatedAlgorithm
 from sb3_frl.algorithms.evaluation import attack_success, evaluate
 from sb3_frl.attacks.backdoor import Backdoor
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
-from sb3_frl.evaluation import play
 from sb3_frl.registry import Registry, canonical, options
 
 
@@ -54,12 +53,16 @@ class FunctionMetric(Metric):
 
 def _site_rewards(model: FederatedAlgorithm, context: RunContext) -> np.ndarray:
     """For each agent, as ``evaluate_sites`` gives them, but like every test without poisoning or reward noise."""
-    if model.env_recipe is None or not model.env_recipe.sites:
+    if (recipe := model.env_recipe) is None or not recipe.sites:
         return np.full(model.n_agents, context.curve[-1]["test_reward"])
-    counts, kinds = zip(*model.env_recipe.kinds(), strict=True)
-    horizon = getattr(model, "horizon", None)
-    returns = [play(model, kind.factory(for_testing=True), context.test_episodes, horizon=horizon) for kind in kinds]
-    return np.repeat(np.mean(returns, axis=1), counts)
+    rewards = []
+    try:
+        for count, kind in recipe.kinds():
+            model.env_recipe = kind
+            rewards += [evaluate(model, n_episodes=context.test_episodes)] * count
+    finally:
+        model.env_recipe = recipe
+    return np.array(rewards)
 
 
 @options

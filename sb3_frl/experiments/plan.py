@@ -26,6 +26,7 @@ SWEEPS = configs.FOLDER / "sweeps"
 BASELINES = ("no_attack", "single_agent", "honest_only")
 #: What a run has of these settings if nobody attacks.
 _NO_ATTACK = {"attack": None, "attack_kwargs": None, "n_byzantine": None, "placement": "random"}
+_ENV_KEYS = ("env_kwargs", "env_wrapper", "sites")
 
 Settings = dict[str, Any]
 
@@ -190,20 +191,40 @@ def _head_count(settings: Settings, honest_only: bool) -> int:
     return int(n_agents - attackers if honest_only else n_agents)
 
 
+def _envs(name: str, settings: Settings) -> list[tuple[str, Settings]]:
+    """The settings of each env that a baseline trains in, for one cell, with a note that tells them apart."""
+    env = {key: settings.get(key) for key in _ENV_KEYS}
+    if not isinstance(env["sites"], list) or name == "no_attack":
+        return [("", env)]
+    if name == "honest_only":
+        raise ValueError(
+            "The baseline honest_only cannot know which sites to keep: add a cell with fedavg and sites of its own"
+        )
+    alone = (
+        {key: value for key, value in site.items() if key != "count"} for site in env["sites"] if isinstance(site, dict)
+    )
+    return [(f"site {number}", env | {"sites": [site]}) for number, site in enumerate(alone)]
+
+
 def _baselines(name: str, base: Settings, cells: Sequence[_Cell]) -> list[_Cell]:
     """Plain averaging with no attack, by all agents, by one, or by as many as are honest under attack.
 
-    If that number or the ``env_kwargs`` differ between the cells, each case gets a baseline.
+    If that number or the env differs between the cells, each case gets a baseline.
     """
-    if any(cell.settings.get("sites") for cell in cells):
-        raise ValueError("A baseline cannot know which sites to keep: add a cell with fedavg and sites of its own")
-    compared = [cell for cell in cells if cell.settings.get("attack") or name == "no_attack"] or cells
-    counts = {1 if name == "single_agent" else _head_count(cell.settings, name == "honest_only") for cell in compared}
-    envs = {repr(cell.settings.get("env_kwargs")): cell.settings.get("env_kwargs") for cell in compared}
+    compared = [cell.settings for cell in cells if cell.settings.get("attack") or name == "no_attack"]
+    compared = compared or [cell.settings for cell in cells]
+    differing = [key for key in _ENV_KEYS if len({repr(settings.get(key)) for settings in compared}) > 1]
+    cases = {}
+    for settings in compared:
+        count = 1 if name == "single_agent" else _head_count(settings, name == "honest_only")
+        for note, env in _envs(name, settings):
+            notes = (*(repr(settings.get(key)) for key in differing), note)
+            cases[0 if env["sites"] else count, notes] = env | {"n_agents": None if env["sites"] else count}
     plain = base | _NO_ATTACK | {"aggregator": "fedavg", "aggregator_kwargs": None, "n_groups": 1}
     found = []
-    for count, (text, env_kwargs) in itertools.product(sorted(counts), envs.items()):
-        notes = ", ".join([f"{count} agents"] * (len(counts) > 1) + [text] * (len(envs) > 1))
-        settings = plain | {"n_agents": count} | ({} if env_kwargs is None else {"env_kwargs": env_kwargs})
-        found.append(_Cell({"baseline": f"{name} ({notes})" if notes else name}, settings))
+    for (count, notes), env in sorted(cases.items()):
+        agents = f"{count} agents" if count and len({count for count, _ in cases}) > 1 else ""
+        text = ", ".join(filter(None, [agents, *notes]))
+        settings = {key: value for key, value in (plain | env).items() if value is not None or key not in env}
+        found.append(_Cell({"baseline": f"{name} ({text})" if text else name}, settings))
     return found

@@ -1,4 +1,4 @@
-"""The envs, rules, attacks and metrics that a sweep names, as they were registered when it began."""
+"""The envs, wrappers, rules, attacks and metrics that a sweep names, as they were registered when it began."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from sb3_frl.aggregators import AGGREGATORS
+from sb3_frl.algorithms.named_wrappers import WRAPPERS
 from sb3_frl.attacks import ATTACKS
 from sb3_frl.envs.compiled_env import CompiledEnv
 from sb3_frl.experiments.fingerprints import Fingerprint
@@ -16,7 +17,7 @@ from sb3_frl.experiments.metrics import METRICS
 from sb3_frl.registry import canonical
 from sb3_frl.sources.ids import portable_spec
 
-_REGISTRIES = (AGGREGATORS, ATTACKS, METRICS)
+_REGISTRIES = (AGGREGATORS, ATTACKS, METRICS, WRAPPERS)
 #: The packages that may provide the simulator behind a family of Gymnasium's envs.
 _SIMULATORS = {"gymnasium.envs.mujoco": ("mujoco",), "gymnasium.envs.box2d": ("box2d", "box2d-py")}
 
@@ -30,12 +31,17 @@ def _spec(env_id: str) -> EnvSpec:
     return portable_spec(env_id)  # it completes an id that has no version, or says what is wrong
 
 
-def _strings(value: object) -> Iterator[str]:
+def _strings(value: object, with_keys: bool = False) -> Iterator[str]:
+    """A wrapper with arguments is named by a key. Other keys may name a part that is not chosen."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _strings(item)
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from [str(key)] * with_keys
+            yield from _strings(item, with_keys or key == "env_wrapper")
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _strings(item, with_keys)
 
 
 def _fingerprint(name: str, value: object) -> Fingerprint:

@@ -146,6 +146,12 @@ def test_cells_without_an_attack_drop_its_settings_and_baselines_count_the_agent
     cells = planned("grid: {env_kwargs.max_episode_steps: [7, 9]}\nbaselines: [single_agent]")
     alone = [each.settings["env_kwargs"] for each in cells.values() if each.settings.get("n_agents") == 1]
     assert alone == [{"max_episode_steps": 7}, {"max_episode_steps": 9}]
+    cells = planned(
+        "set: {sites: [{count: 2}, {count: 3, env_wrapper: RewardNoise}]}\nbaselines: [no_attack, single_agent]"
+    )
+    agents = {labels: each.build().n_agents for labels, each in cells.items()}
+    assert agents == {(): 5, ("no_attack",): 5, ("single_agent (site 0)",): 1, ("single_agent (site 1)",): 1}
+    assert cells["single_agent (site 1)",].settings["sites"] == [{"env_wrapper": "RewardNoise"}]
 
 
 @pytest.mark.parametrize(

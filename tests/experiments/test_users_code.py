@@ -12,8 +12,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from sb3_frl import FedPG, Outcome, Rule, register_aggregator, register_attack, sweep
+from sb3_frl import FedPG, Outcome, Rule, register_aggregator, register_attack, register_wrapper, sweep
 from sb3_frl.aggregators import AGGREGATORS
+from sb3_frl.algorithms.named_wrappers import WRAPPERS
 from sb3_frl.attacks import ATTACKS
 from sb3_frl.experiments import isolation
 from sb3_frl.experiments.fingerprints import Fingerprint, Inputs
@@ -45,6 +46,7 @@ gym.register("Paying-v0", "paying:Paying", disable_env_checker=True)
 def own_registries(monkeypatch):
     monkeypatch.setattr(AGGREGATORS, "custom", {})
     monkeypatch.setattr(ATTACKS, "custom", {})
+    monkeypatch.setattr(WRAPPERS, "custom", {})
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.syspath_prepend(Path.cwd())
     ids = set(gym.registry)
@@ -165,6 +167,33 @@ def test_a_closures_value_and_an_envs_registration_count_but_another_rule_does_n
         run("Short-v0", aggregator="unpicklable")
     with pytest.raises(ValueError, match=r"Cell Short-v0: n_groups=9"):
         run("Short-v0", aggregator="scaled", n_groups=9)
+
+
+def test_a_registered_wrapper_works_at_a_site_and_its_edit_is_noticed():
+    def bonus(factor):
+        class Bonus(gym.RewardWrapper):
+            def __init__(self, env, size: float = 0.0):
+                super().__init__(env)
+                self.size = size
+
+            def reward(self, reward):
+                return reward + factor * self.size
+
+        return Bonus
+
+    sites = [{"count": 3}, {"env_wrapper": [{"Bonus": {"size": 4}}]}]
+    with pytest.raises(ValueError, match="register_wrapper"):
+        run("CartPole-v1", sites=sites)
+    for factor in (1, 2):
+        register_wrapper("Bonus", bonus(factor))
+        assert rewards("CartPole-v1", sites=sites, horizon=2) == [2 + 2 * factor]
+    FedPG.from_config(None, "CartPole-v1", sites=sites, horizon=2, n_workers=1).save("model")
+    assert FedPG.load("model", n_workers=1).evaluate_sites(1).tolist() == [2, 2, 2, 18]
+    with pytest.raises(ValueError, match="did you mean 'size'"):
+        FedPG.from_config(None, "CartPole-v1", env_wrapper={"bonus": {"sise": 1}})
+    for name, wrapper, message in [("Physics", bonus(1), "built-in"), ("f", lambda env: env, "subclass")]:
+        with pytest.raises(ValueError, match=message):
+            register_wrapper(name, wrapper)
 
 
 def test_a_rule_class_or_instance_starts_each_run_afresh_and_counts_with_its_attributes():
