@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from sb3_frl.algorithms.evaluation import attack_success as attack_success
     from sb3_frl.algorithms.evaluation import evaluate as evaluate
     from sb3_frl.algorithms.evaluation import evaluate_ensemble as evaluate_ensemble
+    from sb3_frl.algorithms.exporting import as_module as as_module
+    from sb3_frl.algorithms.exporting import export as export
     from sb3_frl.algorithms.federated import Federated as Federated
     from sb3_frl.algorithms.fedpg import FedPG as FedPG
     from sb3_frl.algorithms.named_wrappers import register_wrapper as register_wrapper
@@ -42,6 +44,8 @@ _HOMES = {
     "Federated": "algorithms.federated",
     "CompiledEnv": "envs.compiled_env",
     "attack_success": "algorithms.evaluation",
+    "as_module": "algorithms.exporting",
+    "export": "algorithms.exporting",
     "evaluate": "algorithms.evaluation",
     "EnsembleVotingPolicy": "ensemble.policy",
     "EnsembleEvalCallback": "algorithms.evaluation",

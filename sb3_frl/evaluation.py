@@ -6,7 +6,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
@@ -20,10 +19,13 @@ from sb3_frl.ensemble.certified import CertifyingPlayer
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.policies import MlpPolicy
 from sb3_frl.policies.isolation import one_thread
+from sb3_frl.policies.masks import takes_masks
 from sb3_frl.policies.spaces import first_value
-from sb3_frl.rollouts.pools import as_reward
+from sb3_frl.policies.stock import is_stock
+from sb3_frl.rollouts.pools import GymMasks, VecMasks, as_reward
 from sb3_frl.sources.base import EnvSource
 from sb3_frl.sources.inspection import is_memoryless, layers, time_limit
+from sb3_frl.sources.monitors import Tally
 from sb3_frl.sources.normalizers import FixedStatistics, observation_normalizer
 
 TestEnv = gym.Env | VecEnv | Callable[[], gym.Env]
@@ -40,8 +42,9 @@ class _GymEnvs:
     def __init__(self, envs: Sequence[gym.Env], seed: int) -> None:
         self._envs, self._seed, self._started = envs, seed, 0
         self.count, self.space = len(envs), envs[0].observation_space
-        self.monitored = is_wrapped(envs[0], Monitor)
+        self.monitored = is_wrapped(envs[0], Monitor) or is_wrapped(envs[0], Tally)
         self.limited = time_limit(envs[0]) is not None
+        self.masks = GymMasks(envs)
         keys, shapes, dtypes = obs_space_info(self.space)
         self._buffers: dict[Any, np.ndarray] = {key: np.zeros((len(envs), *shapes[key]), dtypes[key]) for key in keys}
 
@@ -53,6 +56,9 @@ class _GymEnvs:
         if None in self._buffers:
             return self._buffers[None].copy()
         return {key: buffer.copy() for key, buffer in self._buffers.items()}
+
+    def action_masks(self, playing: Sequence[int]) -> np.ndarray:
+        return np.array([self.masks.of(index, index in playing) for index in range(self.count)])
 
     def start(self, indices: Sequence[int]) -> None:
         for index in indices:
@@ -78,7 +84,11 @@ class _VecEnvs:
         self.count, self.space = venv.num_envs, venv.observation_space
         self.monitored = is_vecenv_wrapped(venv, VecMonitor) or venv.env_is_wrapped(Monitor)[0]
         self.limited = venv.has_attr("_max_episode_steps")
+        self.masks = VecMasks(venv)
         venv.seed(rng.seed(seed, "test"))
+
+    def action_masks(self, playing: Sequence[int]) -> np.ndarray:
+        return self.masks.all()
 
     def observe(self) -> Observations:
         return self._observations
@@ -125,13 +135,11 @@ def _opened(env: TestEnv, most_copies: int, independent: bool, seed: int) -> Ite
 
 
 def quickest(player: PolicyPredictor) -> PolicyPredictor:
-    """A policy with SB3's own ``predict`` as an ensemble of one: an MLP runs in the kernels, and NaN does not raise."""
-    policy = player
-    if isinstance(player, BaseAlgorithm) and type(player).predict in (BaseAlgorithm.predict, DQN.predict):
-        policy = player.policy
+    """A policy with a stock ``predict`` as an ensemble of one: an MLP runs in the kernels, and NaN does not raise."""
+    policy = player.policy if isinstance(player, BaseAlgorithm) and is_stock(player, "predict") else player
     if isinstance(policy, EnsembleVotingPolicy):
         return policy
-    if not isinstance(policy, BasePolicy) or type(policy).predict is not BasePolicy.predict:
+    if not isinstance(policy, BasePolicy) or not is_stock(policy, "predict"):
         return player
     # An ensemble would add a discrete space's start, which SB3's own policies leave out.
     shifted = first_value(policy.action_space) is not None and not isinstance(policy, MlpPolicy)
@@ -189,13 +197,16 @@ def _episodes(
     totals, lengths, returns = [0.0] * envs.count, [0] * envs.count, []
     certifier = player if isinstance(player, CertifyingPlayer) else None
     endless = None if envs.limited or horizon else limits.ENDLESS_TEST_EPISODE
-    state = None
+    state, masked = None, envs.masks.exist and takes_masks(player)
     while playing := [index for index, count in enumerate(left) if count]:
         envs.start(playing)
         starts = np.ones(envs.count, bool)
         while playing:
             observations = envs.observe() if statistics is None else statistics(envs.observe())
-            actions, state = player.predict(observations, state=state, episode_start=starts, deterministic=True)
+            masks = {"action_masks": envs.action_masks(playing)} if masked else {}
+            actions, state = player.predict(
+                observations, state=state, episode_start=starts, deterministic=True, **masks
+            )
             starts = np.zeros(envs.count, bool)
             for index, reward, done, info in envs.step(playing.copy(), actions):
                 totals[index] += reward

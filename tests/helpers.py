@@ -16,8 +16,10 @@ from gymnasium import spaces
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_frl import Federated, FedPG
+from sb3_frl.policies.masks import value_counts
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SMALL = {"n_agents": 6, "batch_size": 4, "n_rounds": 2, "seed": 0, "n_workers": 1, "policy_kwargs": {"net_arch": [8]}}
@@ -243,3 +245,33 @@ def contrib(name, **overrides):
     options["policy_kwargs"] = {"net_arch": [8]} | ({"lstm_hidden_size": 4} if recurrent else {})
     env, arguments = CONTRIB[name]
     return Federated("MlpLstmPolicy" if recurrent else "MlpPolicy", env, name, arguments, **options | overrides)
+
+
+class Blocked(Guess):
+    """Like `Guess`, but in each step other actions are forbidden, and taking one raises."""
+
+    def _masked(self, result):
+        counts = value_counts(self.action_space)
+        self.parts = [self.np_random.permutation(count) > self.np_random.integers(-1, count - 1) for count in counts]
+        return result
+
+    def action_masks(self):
+        return np.concatenate(self.parts).tolist()
+
+    def reset(self, **kwargs):
+        return self._masked(super().reset(**kwargs))
+
+    def step(self, action):
+        indices = np.ravel(action - getattr(self.action_space, "start", 0)).astype(int)
+        assert all(part[index] for part, index in zip(self.parts, indices, strict=True)), "forbidden"
+        return self._masked(super().step(action))
+
+
+def trained_under_vec_normalize(algorithm=PPO, env=None, policy="MlpPolicy", normalize=(), **options):
+    """Some of its observations are clipped."""
+    make = env or (lambda: Guess(spaces.Box(-1, 1, (1,)), spaces.Box(280, 300, (2,))))
+    venv = VecNormalize(DummyVecEnv([make] * 2), clip_obs=1.2, **dict(normalize))
+    options = (
+        ({"n_steps": 8, "batch_size": 8} if algorithm is PPO else {}) | {"policy_kwargs": {"net_arch": [8]}} | options
+    )
+    return algorithm(policy, venv, seed=0, **options).learn(16)

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 import torch as th
+from gymnasium.spaces import Box
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
@@ -34,10 +35,14 @@ from sb3_frl.algorithms.environment import (
     sources_for,
 )
 from sb3_frl.algorithms.evaluation import evaluate_sites
+from sb3_frl.algorithms.from_sb3 import start_from
 from sb3_frl.algorithms.logs import RunLog
+from sb3_frl.algorithms.options import owner_of_option
 from sb3_frl.algorithms.personalization import personalize
 from sb3_frl.algorithms.recipes import EnvRecipe
 from sb3_frl.algorithms.remote import RemoteSites
+from sb3_frl.algorithms.sb3_files import Normalizer
+from sb3_frl.algorithms.to_sb3 import stock_model
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.federation.budget import Budget
 from sb3_frl.federation.health import AgentHealth, health_of
@@ -45,8 +50,10 @@ from sb3_frl.federation.messages import Broadcast, Fault, Reply
 from sb3_frl.federation.metrics import SiteMetrics
 from sb3_frl.federation.report import RoundReport
 from sb3_frl.frozen import frozen
-from sb3_frl.methods.base import Method
+from sb3_frl.methods.base import Method, RewardScaling
+from sb3_frl.policies.actors import note_masks
 from sb3_frl.policies.isolation import one_thread
+from sb3_frl.policies.masks import takes_masks
 from sb3_frl.policies.normalization import for_raw_observations
 from sb3_frl.policies.spaces import check_actions, check_observations
 from sb3_frl.settings import Mark, Settings, make_settings, marked
@@ -108,6 +115,8 @@ class FederatedAlgorithm(BaseAlgorithm):
         self.site_metrics = SiteMetrics(settings.stats_window_size)
         self.policy_argument, self._structure = policy, training.policy_structure(self)
         self.fixed_statistics = statistics
+        #: Set if the critics came in trained on normalised rewards, which the sites then go on with.
+        self.reward_scaling: RewardScaling = None
         #: How to build the env again, if it came from an id or a config.
         self.env_recipe: EnvRecipe | None = None
         #: What ``learn()`` takes for `total_timesteps` if it gets none: a config's ``n_timesteps``.
@@ -190,6 +199,9 @@ class FederatedAlgorithm(BaseAlgorithm):
             self._assign(name, value)
         elif name in vars(self.settings) or (name[0] != "_" and name in self.inner_arguments(vars(self.settings))):
             raise AttributeError(f"{name} is fixed at construction: save the model and pass {name}= to load")
+        elif name not in vars(self) and not hasattr(type(self), name) and (owner := owner_of_option(name, self)):
+            change = f"{owner}={{{name!r}: ...}}"
+            raise AttributeError(f"{name} is fixed at construction: save the model and pass {change} to load")
         elif name == "policy":
             raise AttributeError("The policy cannot be replaced: copy its weights with set_parameters")
         else:
@@ -262,6 +274,9 @@ class FederatedAlgorithm(BaseAlgorithm):
     def _connect(self, env: EnvLike, sources: list[EnvSource]) -> None:
         """Check that the envs suit this model, and only then take them on."""
         statistics = fixed_statistics(env) or self.fixed_statistics
+        masked = any(source.info.has_masks for source in sources) and not isinstance(self.action_space, Box)
+        if masked and self.kind == "FedPG" and not self.takes_masks:
+            raise ValueError("SB3's policies ignore the env's action masks: subclass sb3_frl.policies.MlpPolicy")
         environment = Environment(
             env,
             sources,
@@ -270,6 +285,7 @@ class FederatedAlgorithm(BaseAlgorithm):
             seed=self.server.seed,
             momentum=self.agent_momentum,
             statistics=statistics,
+            rewards=self.reward_scaling,
         )
         if self.server.needs_env:
             environment.server_agent()
@@ -278,6 +294,7 @@ class FederatedAlgorithm(BaseAlgorithm):
         self.close()
         weakref.finalize(environment, environment.sites.close).atexit = False
         self._environment, self.n_envs, self.fixed_statistics = environment, environment.n_envs, statistics
+        note_masks(self.policies if masked else [])
         self._vec_normalize_env = environment.normalizer
         self.env_recipe = EnvRecipe(env_id=env.strip()) if isinstance(env, str) and ":" not in env else None
 
@@ -317,6 +334,24 @@ class FederatedAlgorithm(BaseAlgorithm):
             raise ValueError("The agents' envs are at real sites: each does this with the model that join gives it")
         self.environment.follow_changes()
         return self.environment
+
+    @property
+    def takes_masks(self) -> bool:
+        return takes_masks(self.policy)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """:param action_masks: The actions to choose among, as sb3-contrib's ``MaskablePPO`` takes them."""
+        if action_masks is not None and not self.takes_masks:
+            raise ValueError("Only FedPG with discrete actions and Federated with MaskablePPO take action_masks")
+        masks: dict[str, Any] = {} if action_masks is None else {"action_masks": action_masks}
+        return self.policy.predict(observation, state, episode_start, deterministic, **masks)
 
     def evaluate_sites(self, n_episodes: int = 10, seed: int = 0) -> np.ndarray:
         """Each agent's mean test return in its own env, played at its site. NaN for a site whose env fails."""
@@ -447,6 +482,25 @@ class FederatedAlgorithm(BaseAlgorithm):
         model.env_recipe = None if ":" in env_id else recipe
         model.default_timesteps = steps
         return model
+
+    @classmethod
+    def from_sb3(
+        cls, model: BaseAlgorithm | archive.File, env: EnvLike, *, vec_normalize: Normalizer = None, **kwargs: Any
+    ) -> Self:
+        """A federation that starts from an SB3 model's policy, and acts on the observations of `env` as that does.
+
+        :param model: It does not change. A file is unpickled, as by SB3's ``load``: trusted files only.
+        :param vec_normalize: The ``VecNormalize`` that it was trained under, or its file. By default the model's own.
+        :param kwargs: Settings, which take the place of those that come from the model.
+        """
+        return start_from(cls, model, env, vec_normalize, kwargs)
+
+    def to_sb3(self, policy: BasePolicy | None = None) -> BaseAlgorithm:
+        """A stock SB3 model with the same actions, on raw observations. Its file loads without this package.
+
+        :param policy: One of `policies`, or of those that `personalize` gave, in place of the model's own.
+        """
+        return stock_model(self, self.policy if policy is None else policy)
 
     def saved_settings(self) -> dict[str, Any]:
         values = {name: value for name, value in vars(self.settings).items() if name not in marked(Mark.MACHINE)}

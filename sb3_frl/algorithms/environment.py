@@ -88,7 +88,10 @@ def _check_groups(sources: Sequence[EnvSource], groups: Sequence[Sequence[int]])
 
 
 class Environment:
-    """:param statistics: Those of a ``VecNormalize`` whose output the policy takes, if it does."""
+    """:param statistics: Those of a ``VecNormalize`` whose output the policy takes, if it does.
+
+    :param rewards: How the model has its sites scale their rewards. Without it, a ``VecNormalize`` decides.
+    """
 
     def __init__(
         self,
@@ -100,12 +103,13 @@ class Environment:
         seed: int,
         momentum: Momentum,
         statistics: FixedStatistics | None,
+        rewards: RewardScaling,
     ) -> None:
         _check_groups(sources, groups)
         self._given, self._method, self._groups, self._seed, self._statistics = env, method, groups, seed, statistics
         self.normalizer = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
-        self.rewards: RewardScaling = None
-        if self.normalizer is not None and self.normalizer.norm_reward:
+        self.rewards = rewards
+        if rewards is None and self.normalizer is not None and self.normalizer.norm_reward:
             self.rewards = {name: getattr(self.normalizer, name) for name in ("gamma", "clip_reward", "epsilon")}
         self.sites = Sites(method, dict(enumerate(sources)), seed, momentum, self.rewards)
         #: SB3 counts one call of a callback for this many steps.

@@ -22,6 +22,7 @@ from sb3_frl.attacks.backdoor import Backdoor
 from sb3_frl.ensemble.certified import CertifyingPlayer
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.evaluation import TestEnv, play, quickest, site_return
+from sb3_frl.policies.masks import takes_masks
 from sb3_frl.registry import build
 from sb3_frl.sources.base import EnvSource
 from sb3_frl.sources.factory import FactorySource, from_factory
@@ -101,14 +102,16 @@ def evaluate(model: PolicyPredictor, env: str | TestEnv | None = None, n_episode
 
 
 class _Watcher:
-    """Acts as the policy does, and keeps the states that it sees."""
+    """Acts as the policy does, and notes what it would have done with the trigger put in, after the same history."""
 
-    def __init__(self, policy: BasePolicy) -> None:
-        self.player, self.states = quickest(policy), list[np.ndarray]()
+    def __init__(self, policy: BasePolicy, attack: Backdoor) -> None:
+        self._policy, self._attack, self._player = policy, attack, quickest(policy)
+        self.takes_masks, self.triggered_actions = takes_masks(self._player), list[np.ndarray]()
 
     def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]:
-        self.states.append(np.array(observation))
-        return self.player.predict(observation, *args, **kwargs)
+        triggered = self._attack.triggered(np.array(observation), self._policy.observation_space)
+        self.triggered_actions.append(self._player.predict(triggered, *args, **kwargs)[0])
+        return self._player.predict(observation, *args, **kwargs)
 
 
 def attack_success(
@@ -129,10 +132,9 @@ def attack_success(
         raise ValueError("This model was not trained under the backdoor attack: pass trigger= and target=")
     attack = build(Backdoor, (dataclasses.asdict(own) if isinstance(own, Backdoor) else {}) | backdoor)
     policy = model.policy if isinstance(model, BaseAlgorithm) else model
-    watcher = _Watcher(policy)
+    watcher = _Watcher(policy, attack)
     _mean_return(model, watcher, env, n_episodes, seed)
-    states = attack.triggered(np.concatenate(watcher.states), policy.observation_space)
-    return float(attack.hits(watcher.player.predict(states, deterministic=True)[0], policy.action_space).mean())
+    return float(attack.hits(np.concatenate(watcher.triggered_actions), policy.action_space).mean())
 
 
 def _ensemble(model: PolicyPredictor) -> EnsembleVotingPolicy | None:

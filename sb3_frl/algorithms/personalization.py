@@ -13,6 +13,8 @@ from sb3_frl.algorithms.environment import Environment
 from sb3_frl.federation.messages import Broadcast, Fault
 from sb3_frl.kernels.threads import n_cores
 from sb3_frl.methods.base import fault
+from sb3_frl.policies.actors import note_masks
+from sb3_frl.policies.masks import needs_masks
 from sb3_frl.settings import Settings
 from sb3_frl.sites import Sites
 from sb3_frl.sites.personal import Personalization, Tuned, Tuner, TuningError
@@ -124,4 +126,6 @@ def personalize(
     policies = _policies(tuner, {agent: group_of[agent] for agent in wanted}, environment.sites, model.settings)
     for policy in policies:
         vars(policy)["fixed_statistics"] = model.fixed_statistics
+        if needs_masks(model.policy):
+            note_masks(getattr(policy, "members", [policy]))
     return policies

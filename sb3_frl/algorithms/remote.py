@@ -45,7 +45,7 @@ def check(model: "FederatedAlgorithm") -> None:
 def reward_scaling(model: "FederatedAlgorithm") -> RewardScaling:
     """What the model's env asks of its sites."""
     if model._environment is None and not (model.env_recipe and model.env_recipe.normalize):
-        return None
+        return model.reward_scaling
     return model.environment.rewards
 
 

@@ -18,6 +18,9 @@ from sb3_frl import registry
 from sb3_frl.algorithms import migrations
 from sb3_frl.algorithms.environment import SERVER_ENV_NOT_SAVED
 from sb3_frl.algorithms.recipes import EnvRecipe
+from sb3_frl.policies.actors import note_masks
+from sb3_frl.policies.masks import needs_masks
+from sb3_frl.policies.stock import meaning_of_weights, require_meaning
 from sb3_frl.settings import Mark, marked
 from sb3_frl.sources.base import EnvLike, SpacesOnly
 from sb3_frl.sources.normalizers import FixedStatistics
@@ -30,6 +33,7 @@ Model = TypeVar("Model", bound="FederatedAlgorithm")
 
 #: SB3's tools pass these as custom objects for any algorithm, only so that the saved ones are not unpickled.
 _SB3_SCHEDULES = ("lr_schedule", "clip_range", "exploration_schedule")
+_OF_THE_NETWORK = {"policy", "policy_kwargs", "algorithm", "algorithm_kwargs"}
 
 
 def _state(model: "FederatedAlgorithm") -> dict[str, Any]:
@@ -44,6 +48,8 @@ def _state(model: "FederatedAlgorithm") -> dict[str, Any]:
             {name: tensor.numpy(force=True) for name, tensor in learner.other_tensors.items()}
             for learner in model.learners
         ],
+        "reward_scaling": model.reward_scaling,
+        "masked": needs_masks(model.policy),
         "fixed_statistics": model.fixed_statistics and dataclasses.asdict(model.fixed_statistics),
     }
 
@@ -58,6 +64,9 @@ def _restore(model: "FederatedAlgorithm", state: Mapping[str, Any]) -> None:
     for learner, saved in zip(model.learners, state["learners"], strict=True):
         for name in learner.other_tensors.keys() & saved.keys():
             learner.other_tensors[name].detach().copy_(th.as_tensor(saved[name]))
+    model.reward_scaling = state.get("reward_scaling")
+    if state.get("masked"):
+        note_masks(model.policies)
     model.fixed_statistics = state["fixed_statistics"] and FixedStatistics(**state["fixed_statistics"])
 
 
@@ -66,6 +75,7 @@ def save(model: "FederatedAlgorithm", path: archive.File, exclude: set[str], inc
     attributes = {name: getattr(model, name) for name in include if name not in (*settings, "env")}
     data = {
         "settings": codec.encode_entries(settings),
+        "network": meaning_of_weights(model.policies[0]),
         "attributes": codec.encode_entries(attributes),
         "env": codec.encode_entries(vars(model.env_recipe) if model.env_recipe else {}),
     }
@@ -168,6 +178,12 @@ def load(
             arguments["tensorboard_log"] = _own_log(path, arguments.get("tensorboard_log"))
         with archive.networks_within(tensors):
             model = cls(arguments.pop("policy"), spaces, **arguments)
+        if "network" in data:
+            require_meaning(model.policies[0], data["network"])
+        elif unnoted := {name: saved[name] for name in _OF_THE_NETWORK & changes.keys() & saved.keys()}:
+            with archive.networks_within(tensors):
+                original = cls(env=spaces, **{"policy": model.policy_argument, **arguments, **unnoted})
+            require_meaning(model.policies[0], meaning_of_weights(original.policies[0]))
         settings = model.saved_settings()
         _load_networks(model, tensors, _optimizer(saved) == _optimizer(settings))
         variables = trees.to_arrays(tensors["pytorch_variables"])
@@ -177,7 +193,7 @@ def load(
         for name, value in codec.decode_entries(data["attributes"], replacements, allow_pickle).items():
             if hasattr(type(model), name) or hasattr(model, name):
                 raise ValueError(f"{path} would replace the model's own {name!r}: do not trust it")
-            setattr(model, name, value)
+            vars(model)[name] = value
         recipe = codec.decode_entries(data["env"], replacements, allow_pickle) if env is None else None
     except (KeyError, AttributeError, IndexError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}): copy it again") from None

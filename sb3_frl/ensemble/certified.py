@@ -16,7 +16,7 @@ class CertifyingPlayer:
     """
 
     def __init__(self, ensemble: EnsembleVotingPolicy, max_radius: float | None = None) -> None:
-        self._ensemble = ensemble
+        self._ensemble, self.takes_masks = ensemble, ensemble.takes_masks
         self._attackers = range(1, max((len(ensemble.members) - 1) // 2, 1) + 1)
         space = ensemble.action_space
         self._max_radius = 0.0
@@ -31,13 +31,14 @@ class CertifyingPlayer:
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = True,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         memory = Memory(state, episode_start)
-        ballots, voting, _batched = self._ensemble.ballots(observation, memory)
-        certificates = [self._ensemble.judge(ballots, voting, n) for n in self._attackers]
+        ballots = self._ensemble.ballots(observation, memory, action_masks)
+        certificates = [self._ensemble.judge(ballots, n) for n in self._attackers]
         actions, space = certificates[0].actions, self._ensemble.action_space
         chosen = actions - np.ravel(getattr(space, "start", 0))
-        agrees = voting & (np.square(ballots - chosen).sum(axis=2) <= self._max_radius**2)
+        agrees = ballots.voting & (np.square(ballots.actions - chosen).sum(axis=2) <= self._max_radius**2)
         # For each env: the share of members that agree, then whether it is certified against 1, 2, ... attackers.
         self._last = np.stack([agrees.mean(axis=0), *(c.radius <= self._max_radius for c in certificates)], axis=1)
         return actions.reshape(-1, *space.shape or ()), memory.state()

@@ -5,15 +5,25 @@ from typing import Any
 
 from stable_baselines3.common.policies import BasePolicy
 
+#: Constructor arguments that SB3 and sb3-contrib leave out of their own lists.
+_LEFT_OUT = {"share_features_extractor", "shared_lstm", "enable_critic_lstm", "lstm_kwargs"}
+_LEFT_OUT |= {"batch_norm", "batch_norm_momentum", "batch_norm_eps", "renorm_warmup_steps"}
+
+
+def _arguments(policy: Any) -> dict[str, Any]:
+    known = getattr(policy, "actor_kwargs", {}) | vars(policy)
+    arguments = policy._get_constructor_parameters() | {name: known[name] for name in sorted(_LEFT_OUT & known.keys())}
+    if lstm := getattr(policy, "lstm_actor", None):
+        arguments |= {"lstm_hidden_size": lstm.hidden_size, "n_lstm_layers": lstm.num_layers}
+    return arguments
+
 
 def flatten(policy: Any, entries: dict[str, Any]) -> Any:
     """The tree of ensembles, whose leaves number the policies. Their arguments go to `entries`."""
     if hasattr(policy, "members"):
         return {"vote": policy.vote, "trim": policy.trim, "members": [flatten(m, entries) for m in policy.members]}
     index = sum(name.endswith(".policy_class") for name in entries)
-    arguments = policy._get_constructor_parameters() | {"policy_class": type(policy)}
-    if hasattr(policy, "share_features_extractor"):  # SB3 leaves it out
-        arguments["share_features_extractor"] = policy.share_features_extractor
+    arguments = _arguments(policy) | {"policy_class": type(policy)}
     entries |= {f"{index}.{name}": None if name == "lr_schedule" else value for name, value in arguments.items()}
     return index
 

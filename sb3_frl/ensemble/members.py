@@ -11,8 +11,10 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_frl.errors import NotCompilableError
 from sb3_frl.policies.isolation import complains_of_nan
+from sb3_frl.policies.masks import takes_masks
 from sb3_frl.policies.mlp import as_mlp
 from sb3_frl.policies.normalization import PolicyScaling, scaled
+from sb3_frl.policies.spaces import batch_size
 
 
 class Memory:
@@ -33,6 +35,7 @@ class Voter:
     def __init__(self, policy: BasePolicy) -> None:
         self._policy, self._space = policy, policy.action_space
         self._scaling, self.mlp = PolicyScaling(policy), None
+        self.takes_masks = takes_masks(policy)
         if isinstance(self._space, spaces.Box | spaces.Discrete) and isinstance(policy.observation_space, spaces.Box):
             with contextlib.suppress(NotCompilableError):
                 self.mlp = as_mlp(policy)
@@ -49,14 +52,16 @@ class Voter:
             else outputs
         )
 
-    def actions(self, observations: Any, n_states: int, memory: Memory, member: int) -> np.ndarray:
+    def actions(self, observations: Any, memory: Memory, member: int, masks: np.ndarray | None) -> np.ndarray:
         """(N, C) actions as ``predict`` returns them, and NaN where the member has no finite output."""
+        n_states = batch_size(observations)
         nothing = np.full((n_states, int(np.prod(self._space.shape or ()))), np.nan)
         if not hasattr(self._policy, "members") and not all(th.isfinite(p).all() for p in self._policy.parameters()):
             return nothing
+        masked: dict[str, Any] = {"action_masks": masks} if self.takes_masks and masks is not None else {}
         try:
             actions, memory.states[member] = self._policy.predict(
-                observations, memory.states.get(member), memory.episode_start, deterministic=True
+                observations, memory.states.get(member), memory.episode_start, deterministic=True, **masked
             )
             return actions.reshape(nothing.shape)
         except ValueError as error:
@@ -71,5 +76,5 @@ class Voter:
                     if isinstance(observations, dict)
                     else observations[one]
                 )
-                nothing[state] = self.actions(single, 1, Memory(None, None), member)
+                nothing[state] = self.actions(single, Memory(None, None), member, None if masks is None else masks[one])
         return nothing

@@ -1,6 +1,7 @@
 """A policy that is the vote of several."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, get_args
 
@@ -15,11 +16,12 @@ from stable_baselines3.common.utils import get_device
 from torch import nn
 
 from sb3_frl import geometry
-from sb3_frl.ensemble import layout, votes
+from sb3_frl.ensemble import acting, layout, votes
 from sb3_frl.ensemble.members import Memory, Voter
 from sb3_frl.kernels.threads import in_parts
-from sb3_frl.policies import MlpPolicy
+from sb3_frl.policies import MlpPolicy, masks
 from sb3_frl.policies.isolation import seeded
+from sb3_frl.policies.spaces import batch_size
 from sb3_frl.registry import canonical, unknown
 from sb3_frl.sources.normalizers import FixedStatistics, statistics_of
 from sb3_frl.storage import archive, codec
@@ -36,6 +38,17 @@ class Certificate(NamedTuple):
     tolerance: np.ndarray
     #: How far `n_byzantine` attackers can move the action (Theorem 2). Discrete actions: 0 or infinite.
     radius: np.ndarray
+
+
+class Ballots(NamedTuple):
+    #: (K, N, C): the members' actions. Discrete ones count from 0.
+    actions: np.ndarray
+    #: (K, N): where each of them votes.
+    voting: np.ndarray
+    #: (N, values): the allowed actions, if masks were given.
+    allowed: np.ndarray | None
+    #: Whether a batch was given.
+    batched: bool
 
 
 class EnsembleVotingPolicy(BasePolicy):
@@ -70,13 +83,13 @@ class EnsembleVotingPolicy(BasePolicy):
             rounding = float(np.finfo(np.float32).eps * np.linalg.norm(np.maximum(abs(self._low), abs(self._high))))
             self._slack = len(policies) * (geometry.GEOMETRIC_MEDIAN_ERROR * diameter + rounding)
         else:
-            sizes = np.full(space.shape, 2) if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
-            self._sizes = np.ravel(space.n if sizes is None else sizes).astype(np.int64)  # type: ignore[attr-defined]
+            self._sizes = masks.value_counts(space)
             self._start = np.ravel(getattr(space, "start", 0))
 
     def _find_voters(self) -> None:
         self._voters = [Voter(member) for member in self.members]  # type: ignore[arg-type]
         self._all_mlps = all(voter.mlp for voter in self._voters)
+        self.takes_masks = any(voter.takes_masks for voter in self._voters)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         """``to`` and its relatives end up here, and may take members out of the kernels' reach."""
@@ -84,42 +97,55 @@ class EnsembleVotingPolicy(BasePolicy):
         self._find_voters()
         return self
 
-    def ballots(self, observation: Any, memory: Memory) -> tuple[np.ndarray, np.ndarray, bool]:
-        """The members' (K, N, C) actions, where each of them votes (K, N), and whether a batch was given."""
-        shape, box = self.observation_space.shape, isinstance(self.action_space, spaces.Box)
+    def ballots(self, observation: Any, memory: Memory, action_masks: np.ndarray | None = None) -> Ballots:
+        """A member abstains where its output is not finite, or its action is forbidden."""
+        shape = self.observation_space.shape
         if (
             self._all_mlps
             and isinstance(observation, np.ndarray)
             and shape in (observation.shape, observation.shape[1:])
         ):
             batched = observation.shape != shape
-            inputs = np.ascontiguousarray(observation, np.float32).reshape(len(observation) if batched else 1, -1)
-            outputs = np.array([voter.outputs(inputs) for voter in self._voters])
-            finite = np.isfinite(outputs)
-            voting: Any = np.ones(outputs.shape[:2], bool) if finite.all() else finite.all(axis=2)
-            if box:
-                return np.minimum(np.maximum(outputs, self._low), self._high), voting, batched
-            return outputs.argmax(axis=2, keepdims=True), voting, batched
+            arrays = observation if batched else observation[None]
+        else:
+            tensor, batched = self.obs_to_tensor(observation)
+            arrays = _to_numpy(tensor)
+        allowed = None if action_masks is None else masks.checked(action_masks, self.action_space, batch_size(arrays))
+        actions, voting = (
+            self._from_kernels(arrays, allowed) if self._all_mlps else self._asked(arrays, memory, allowed)
+        )
+        if allowed is not None:
+            voting &= masks.allows(allowed, actions, self._sizes)
+        return Ballots(actions, voting, allowed, batched)
 
-        tensor, batched = self.obs_to_tensor(observation)
-        arrays = _to_numpy(tensor)
-        if self._all_mlps:
-            return *self.ballots(arrays, memory)[:2], batched
-        n_states = len(next(iter(arrays.values())) if isinstance(arrays, dict) else arrays)
-        actions = np.array([voter.actions(arrays, n_states, memory, k) for k, voter in enumerate(self._voters)], float)
-        voting = np.isfinite(actions).all(axis=2)
-        if box:
-            return actions, voting, batched
+    def _from_kernels(self, observations: np.ndarray, allowed: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        inputs = np.ascontiguousarray(observations, np.float32).reshape(len(observations), -1)
+        outputs = np.array([voter.outputs(inputs) for voter in self._voters])
+        finite = np.isfinite(outputs)
+        voting: Any = np.ones(outputs.shape[:2], bool) if finite.all() else finite.all(axis=2)
+        if isinstance(self.action_space, spaces.Box):
+            return np.minimum(np.maximum(outputs, self._low), self._high), voting
+        if allowed is not None:
+            outputs[np.array([voter.takes_masks for voter in self._voters])[:, None, None] & ~allowed] = -np.inf
+        return outputs.argmax(axis=2, keepdims=True), voting
+
+    def _asked(self, observations: Any, memory: Memory, allowed: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        actions = np.array(
+            [voter.actions(observations, memory, k, allowed) for k, voter in enumerate(self._voters)], float
+        )
+        voting: Any = np.isfinite(actions).all(axis=2)
+        if isinstance(self.action_space, spaces.Box):
+            return actions, voting
         # SB3's own policies count from 0 whatever the space's start is; ours add it.
         offsets = [self._start * isinstance(member, MlpPolicy | EnsembleVotingPolicy) for member in self.members]
         indices = np.nan_to_num(actions).astype(np.int64) - np.array(offsets)[:, None]
-        return indices, voting & ((indices >= 0) & (indices < self._sizes)).all(axis=2), batched
+        return indices, voting & ((indices >= 0) & (indices < self._sizes)).all(axis=2)
 
-    def _decide(self, actions: np.ndarray, voting: np.ndarray) -> tuple[np.ndarray, Any]:
+    def _decide(self, ballots: Ballots) -> tuple[np.ndarray, Any]:
         if isinstance(self.action_space, spaces.Box):
-            centre = votes.centre(actions, voting, self.vote, self.trim)
+            centre = votes.centre(ballots.actions, ballots.voting, self.vote, self.trim)
             return np.minimum(np.maximum(centre, self._low), self._high).astype(self.action_space.dtype), None
-        winners, tolerance = votes.majority(actions, voting, self._sizes)
+        winners, tolerance = votes.majority(ballots.actions, ballots.voting, self._sizes, ballots.allowed)
         return winners + self._start, tolerance
 
     def _shaped(self, actions: np.ndarray, batched: bool) -> np.ndarray:
@@ -127,51 +153,75 @@ class EnsembleVotingPolicy(BasePolicy):
         return actions.reshape((len(actions), *shape) if batched else shape)
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: np.ndarray | None = None, deterministic: bool = True
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = True,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
         """The vote. It is on deterministic actions whatever `deterministic` says. `state` holds recurrent members'."""
         memory = Memory(state, episode_start)
-        return self._on_all_cores(lambda part: self._vote(part, memory), observation)[0], memory.state()
+        return self._on_all_cores(self._vote, observation, memory, action_masks)[0], memory.state()
 
-    def _vote(self, observation: Any, memory: Memory) -> tuple[np.ndarray]:
-        actions, voting, batched = self.ballots(observation, memory)
-        return (self._shaped(self._decide(actions, voting)[0], batched),)
+    def _vote(self, ballots: Ballots) -> tuple[np.ndarray]:
+        return (self._shaped(self._decide(ballots)[0], ballots.batched),)
 
-    def _on_all_cores(self, call: Callable[[Any], Sequence[np.ndarray]], observation: Any) -> Sequence[np.ndarray]:
+    def _on_all_cores(
+        self,
+        count_votes: Callable[[Ballots], Sequence[np.ndarray]],
+        observation: Any,
+        memory: Memory,
+        action_masks: np.ndarray | None,
+    ) -> Sequence[np.ndarray]:
         """Share a large batch out over as many threads as torch would use. The kernels release the GIL."""
         batched = isinstance(observation, np.ndarray) and observation.shape[1:] == self.observation_space.shape
         count = len(observation) // _STATES_PER_THREAD if self._all_mlps and batched and observation.ndim else 1
         if count < 2 or (count := min(count, th.get_num_threads())) < 2:
-            return call(observation)
-        results = in_parts(lambda part: call(observation[part]), len(observation), count)
-        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+            return count_votes(self.ballots(observation, memory, action_masks))
+        allowed = None if action_masks is None else masks.checked(action_masks, self.action_space, len(observation))
 
-    def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
-        return th.as_tensor(self.predict(_to_numpy(observation))[0], device=self.device)
+        def of_part(part: slice) -> Sequence[np.ndarray]:
+            return count_votes(self.ballots(observation[part], memory, None if allowed is None else allowed[part]))
+
+        return [np.concatenate(parts) for parts in zip(*in_parts(of_part, len(observation), count), strict=True)]
+
+    def _predict(
+        self, observation: PyTorchObs, deterministic: bool = True, action_masks: th.Tensor | None = None
+    ) -> th.Tensor:
+        """An exporter sees only what torch does. Otherwise the kernels are faster."""
+        if th.jit.is_tracing() or th.compiler.is_compiling():
+            return acting.act(self, observation, masks=action_masks)[0]
+        allowed = None if action_masks is None else _to_numpy(action_masks)
+        return th.as_tensor(self.predict(_to_numpy(observation), action_masks=allowed)[0], device=self.device)
 
     forward = _predict
 
     def certify(
-        self, observation: Any, n_byzantine: int = 1, state: Any = None, episode_start: np.ndarray | None = None
+        self,
+        observation: Any,
+        n_byzantine: int = 1,
+        state: Any = None,
+        episode_start: np.ndarray | None = None,
+        action_masks: np.ndarray | None = None,
     ) -> Certificate:
         """The vote, and what `n_byzantine` attackers could have done to it or could still do.
 
-        With recurrent members, pass the `state` and `episode_start` that `predict` gets.
+        Pass the `state`, `episode_start` and `action_masks` that `predict` gets.
         """
         if n_byzantine < 0 or n_byzantine % 1:
             raise ValueError(f"n_byzantine={n_byzantine} must be a whole number, at least 0")
-        memory = Memory(state, episode_start)
-        return Certificate(*self._on_all_cores(lambda part: self._certify(part, n_byzantine, memory), observation))
+        certify = functools.partial(self._certify, n_byzantine=n_byzantine)
+        return Certificate(*self._on_all_cores(certify, observation, Memory(state, episode_start), action_masks))
 
-    def _certify(self, observation: Any, n_byzantine: int, memory: Memory) -> Certificate:
-        ballots, voting, batched = self.ballots(observation, memory)
-        actions, tolerance, radius = self.judge(ballots, voting, n_byzantine)
-        shape = (-1,) if batched else ()
-        return Certificate(self._shaped(actions, batched), tolerance.reshape(shape), radius.reshape(shape))
+    def _certify(self, ballots: Ballots, n_byzantine: int) -> Certificate:
+        actions, tolerance, radius = self.judge(ballots, n_byzantine)
+        shape = (-1,) if ballots.batched else ()
+        return Certificate(self._shaped(actions, ballots.batched), tolerance.reshape(shape), radius.reshape(shape))
 
-    def judge(self, actions: np.ndarray, voting: np.ndarray, n_byzantine: int) -> Certificate:
-        """The certificate for the result of `ballots`, with (N, C) actions."""
-        chosen, tolerance = self._decide(actions, voting)
+    def judge(self, ballots: Ballots, n_byzantine: int) -> Certificate:
+        """The certificate, with (N, C) actions."""
+        (chosen, tolerance), (actions, voting, *_) = self._decide(ballots), ballots
         if tolerance is None and self.vote == "geometric_median":
             tolerance = np.maximum(voting.sum(axis=0) - len(actions) // 2 - 1, -1)
             radius = votes.radius(actions, voting, chosen, n_byzantine, self._slack)
@@ -207,6 +257,9 @@ class EnsembleVotingPolicy(BasePolicy):
             name: given[key] for name in data["settings"] for key in (name.partition(".")[2], name) if key in given
         }
         entries = codec.decode_entries(data["settings"], replacements, allow_pickle)
+        for name in replacements.keys() - codec.pickled(data["settings"]):
+            if name.endswith(".activation_fn") and codec.decode(data["settings"][name]) is not entries[name]:
+                raise ValueError(f"The members' weights fit only their saved activation_fn: leave out {name!r}")
         with seeded(0), archive.networks_within(tensors):
             ensemble = layout.rebuild(data["layout"], entries, cls)
         assert isinstance(ensemble, cls)

@@ -8,17 +8,18 @@ from sb3_frl import geometry
 from sb3_frl.kernels.jit import kernel
 
 ContinuousVote = Literal["geometric_median", "mean", "trimmed_mean"]
+_NO_MASKS = np.empty((0, 0), bool)
 
 
 @kernel
-def _count(votes: Any, voting: Any, sizes: Any, counts: Any, winners: Any, tolerance: Any) -> None:
+def _count(votes: Any, voting: Any, sizes: Any, masks: Any, counts: Any, winners: Any, tolerance: Any) -> None:
     n_members, n_states, n_components = votes.shape
     for state in range(n_states):
-        least = n_members
+        least, first = n_members, 0
         for component in range(n_components):
             size, abstained, x = sizes[component], 0, 0
             for action in range(size):
-                counts[action] = 0
+                counts[action] = 0 if len(masks) == 0 or masks[state, first + action] else -1
             for member in range(n_members):
                 if voting[member, state]:
                     counts[votes[member, state, component]] += 1
@@ -29,20 +30,25 @@ def _count(votes: Any, voting: Any, sizes: Any, counts: Any, winners: Any, toler
                     x = action
             winners[state, component] = x
             for y in range(size):
-                if y != x:
+                if y != x and counts[y] >= 0:
                     least = min(least, (counts[x] - counts[y] - (y < x) - abstained) // 2)
+            first += size
         tolerance[state] = max(least, -1)
 
 
-def majority(votes: np.ndarray, voting: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def majority(
+    votes: np.ndarray, voting: np.ndarray, sizes: np.ndarray, masks: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Each component's most frequent action (the lowest of a tie), and Theorem 1's n' for the weakest component.
 
     :param votes: (K, N, C) int64, where component c lies in ``range(sizes[c])``.
     :param voting: (K, N): False where a member abstains. It then counts as an attacker who votes for the
         runner-up, and the tolerance is -1 if such members alone could have changed the result.
+    :param masks: (N, sum(sizes)): the actions that can win. No member that votes has another.
     """
     winners, tolerance = np.empty(votes.shape[1:], np.int64), np.empty(votes.shape[1], np.int64)
-    _count(votes, voting, sizes, np.empty(max(sizes.tolist()), np.int64), winners, tolerance)
+    masks = _NO_MASKS if masks is None else masks
+    _count(votes, voting, sizes, masks, np.empty(max(sizes.tolist()), np.int64), winners, tolerance)
     return winners, tolerance
 
 

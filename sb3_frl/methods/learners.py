@@ -39,7 +39,8 @@ def copy_of(policy: BasePolicy, *others: object) -> tuple:
     """Copies of the policy and of what refers to it, without optimisers or the last distributions' tensors."""
     modules = list(policy.modules())
     left_out = [vars(module).get("optimizer") for module in modules]
-    left_out += [getattr(vars(module).get("action_dist"), "distribution", None) for module in modules]
+    for name in ("distribution", "weights_dist"):
+        left_out += [getattr(vars(module).get("action_dist"), name, None) for module in modules]
     memo: dict[int, object] = {id(part): None for part in left_out}
     for distribution in filter(None, (vars(module).get("action_dist") for module in modules)):
         tensors = [value for value in vars(distribution).values() if isinstance(value, th.Tensor)]

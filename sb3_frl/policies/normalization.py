@@ -1,7 +1,7 @@
 """Observation normalisation as a part of the policy, so that it needs no wrapper or side file to act."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,9 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 
 from sb3_frl.kernels.jit import kernel
+from sb3_frl.policies.portable import NormalizingExtractor, identity_scaling, vector_parts
 
 Observations = np.ndarray | dict[str, np.ndarray]
-
-
-def vector_parts(space: spaces.Space) -> dict[str, slice]:
-    """The Boxes of one or two axes, by their key or by "", and the place of each among all their features."""
-    parts, start = {}, 0
-    for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else [("", space)]:
-        if isinstance(part, spaces.Box) and len(part.shape) <= 2:
-            parts[key] = slice(start, start := start + spaces.flatdim(part))
-    return parts
 
 
 def features(observations: Observations, parts: Mapping[str, slice]) -> np.ndarray:
@@ -51,42 +43,6 @@ def scaled(samples: np.ndarray, scaling: np.ndarray) -> np.ndarray:
     result = np.empty(samples.shape, np.float32)
     _scale(samples, scaling, result)
     return result
-
-
-def _identity(size: int) -> th.Tensor:
-    return th.tensor([[0.0], [1.0], [th.inf]]).repeat(1, size)
-
-
-class NormalizingExtractor(BaseFeaturesExtractor):
-    """Gives another extractor clip((observation - shift) x gain, -clip, clip). At first that changes nothing."""
-
-    #: (3, k): the shift, the gain and the clip.
-    scaling: th.Tensor
-    #: The rounds that the scaling is based on. Infinite if it is to stay as it is.
-    n_rounds: th.Tensor
-
-    def __init__(
-        self,
-        observation_space: spaces.Space,
-        extractor_class: Callable[..., BaseFeaturesExtractor] = FlattenExtractor,
-        extractor_kwargs: dict[str, Any] | None = None,
-    ) -> None:
-        extractor = extractor_class(observation_space, **extractor_kwargs or {})
-        super().__init__(observation_space, extractor.features_dim)
-        self.extractor, self._parts = extractor, vector_parts(observation_space)
-        size = max(part.stop for part in self._parts.values())
-        self.register_buffer("scaling", _identity(size))
-        self.register_buffer("n_rounds", th.zeros(1))
-
-    def _scaled(self, values: th.Tensor, part: slice) -> th.Tensor:
-        shift, gain, clip = self.scaling[:, part]
-        return th.clamp((values.flatten(1) - shift) * gain, -clip, clip).reshape(values.shape)
-
-    def forward(self, observations: th.Tensor | dict[str, th.Tensor]) -> th.Tensor:
-        if isinstance(observations, dict):
-            parts = {key: self._scaled(observations[key], part) for key, part in self._parts.items()}
-            return self.extractor({**observations, **parts})
-        return self.extractor(self._scaled(observations, self._parts[""]))
 
 
 def _extractors(policy: BasePolicy) -> list[tuple[nn.Module, str, BaseFeaturesExtractor]]:
@@ -152,5 +108,21 @@ def for_raw_observations(policy: BasePolicy, state: Mapping[str, th.Tensor]) -> 
     names = {name for name, tensor in own.items() if scaling.holds(tensor)}
     if not names or own.keys() - state.keys() != names:
         return state
-    identity, forever = _identity(scaling.read()[0].shape[1]), th.tensor([th.inf])
+    identity, forever = identity_scaling(scaling.read()[0].shape[1]), th.tensor([th.inf])
     return {**state, **{name: identity if name.endswith("scaling") else forever for name in names}}
+
+
+def with_fixed_scaling(policy: BasePolicy, scaling: np.ndarray | None) -> dict[str, th.Tensor]:
+    """The state of this policy with a `NormalizingExtractor` around each extractor. The scaling is to stay as it is."""
+    modules, state = policy.named_modules(remove_duplicate=False), {}
+    names = [f"{name}." for name, module in modules if isinstance(module, BaseFeaturesExtractor)]
+    for name, tensor in policy.state_dict().items():
+        outermost = next((prefix for prefix in names if name.startswith(prefix)), None)
+        state[f"{outermost}extractor.{name.removeprefix(outermost)}" if outermost else name] = tensor
+    size = max(part.stop for part in vector_parts(policy.observation_space).values())
+    fixed = {
+        "scaling": identity_scaling(size) if scaling is None else th.tensor(scaling),
+        "n_rounds": th.tensor([th.inf]),
+    }
+    outer = [name for name in names if not any(name.startswith(other) for other in names if other != name)]
+    return state | {prefix + name: tensor for prefix in outer for name, tensor in fixed.items()}

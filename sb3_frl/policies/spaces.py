@@ -1,5 +1,7 @@
 """The spaces that SB3's policies can take. SB3 fails on most others late, or without naming the cause."""
 
+from typing import Any
+
 import numpy as np
 from gymnasium import spaces
 
@@ -10,6 +12,11 @@ def first_value(space: spaces.Space) -> np.ndarray | None:
     """Where a discrete space starts, if it does not count from 0."""
     start = getattr(space, "start", 0)
     return np.asarray(start) if np.any(start) else None
+
+
+def batch_size(observations: Any) -> int:
+    """Of an array or a tensor, or a dict of those."""
+    return (next(iter(observations.values())) if isinstance(observations, dict) else observations).shape[0]
 
 
 def _is_readable(space: spaces.Space) -> bool:

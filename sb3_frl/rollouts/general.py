@@ -7,7 +7,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -23,7 +23,7 @@ from sb3_frl.policies.isolation import seeded, unvalidated
 from sb3_frl.policies.normalization import Observations
 from sb3_frl.rollouts.cache import EnvCache
 from sb3_frl.rollouts.episodes import EnvError, Episodes, padded, refuse_endless
-from sb3_frl.rollouts.network import Network
+from sb3_frl.rollouts.network import Network, Tape
 from sb3_frl.rollouts.pools import EnvpoolPool, GymPool, Pool, VecPool, join, select
 from sb3_frl.rollouts.sampling import Sampler, make_sampler
 from sb3_frl.sources.base import EnvSource
@@ -34,27 +34,26 @@ _BLOCK_EPISODES = 64
 _NOISE_STEPS = 128
 
 
-class Tape(NamedTuple):
-    """One entry for each step."""
-
-    observations: Observations
-    actions: np.ndarray
-    times: np.ndarray
-    episodes: np.ndarray
-
-
 @dataclass
 class _Log:
     """One entry for each lock step."""
 
     observations: list[Observations] = field(default_factory=list)
     actions: list[np.ndarray] = field(default_factory=list)
+    masks: list[np.ndarray | None] = field(default_factory=list)
     rewards: list[Sequence[float]] = field(default_factory=list)
     episodes: list[np.ndarray] = field(default_factory=list)
     times: list[int] = field(default_factory=list)
     #: By episode: the return that a ``Monitor`` reported, and its `episode_values`, where there are any.
     reported: dict[int, float] = field(default_factory=dict)
     values: dict[int, dict[str, float]] = field(default_factory=dict)
+
+    def all_masks(self) -> np.ndarray | None:
+        """If only some of the envs have masks, the others allow everything."""
+        if (known := next((masks for masks in self.masks if masks is not None), None)) is None:
+            return None
+        pairs = zip(self.masks, self.actions, strict=True)
+        return np.concatenate([np.ones((len(a), known.shape[1]), bool) if m is None else m for m, a in pairs])
 
     def note_end(self, episode: int, info: dict[str, Any]) -> None:
         if isinstance(summary := info.get("episode"), dict) and summary.get("r") is not None:
@@ -147,9 +146,10 @@ class GeneralEngine:
             pool = VecPool(source.env, np.array(columns), agents[0], rng.seed(key, agents[0], turn), act)
             yield pool, np.array([queues[column][turn] for column in columns])
 
-    def _act(self, generator: np.random.Generator, observations: Observations) -> np.ndarray:
+    def _act(self, generator: np.random.Generator, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
         outputs, deviation = self._network.outputs(observations)
         noise = self._sampler.noise(generator, len(outputs))
+        noise = noise if masks is None else self._sampler.restricted(noise, masks)
         return self._sampler.for_env(self._sampler.sample(outputs, deviation, noise))
 
     def play(
@@ -185,7 +185,7 @@ class GeneralEngine:
         lengths = np.bincount(numbers, minlength=width + LANES).astype(np.float32)
         returns = np.bincount(numbers, rewards)
         returns[list(log.reported)] = list(log.reported.values())
-        tape = Tape(join(log.observations), np.concatenate(log.actions), times, numbers)
+        tape = Tape(join(log.observations), np.concatenate(log.actions), log.all_masks(), times, numbers)
         moments = None
         if scaling is not None:
             samples, block = normalization.features(tape.observations, self._vector_parts), numbers // size
@@ -218,12 +218,15 @@ class GeneralEngine:
                 observations = poisoner.observations(observations, running)
             if t % _NOISE_STEPS == 0:
                 noise = np.stack([sampler.noise(generators[index], _NOISE_STEPS) for index in running], axis=1)
-            draws = noise[t % _NOISE_STEPS]
+            draws, masks = noise[t % _NOISE_STEPS], pool.action_masks(running)
+            if masks is not None:
+                draws = sampler.restricted(draws, masks)
             actions = sampler.sample(*self._network.outputs(observations), draws)
             if poisoner:
                 poisoner.change_actions(actions, draws, running)
             log.observations.append(observations)
             log.actions.append(actions)
+            log.masks.append(masks)
             log.episodes.append(numbers)
             log.times.append(t)
             observations, rewards, ended, infos = pool.step(running, sampler.for_env(actions))
@@ -245,7 +248,7 @@ class GeneralEngine:
         with unvalidated():
             for index in range(len(episodes.agents)):
                 steps = np.flatnonzero((owners == index) & (weights != 0))
-                rows.append(self._network.gradient(tape.observations, tape.actions, steps, weights[steps]))
+                rows.append(self._network.gradient(tape, steps, weights[steps]))
         return np.array(rows)
 
     def log_probs(self, candidates: Sequence[np.ndarray], episodes: Episodes) -> np.ndarray:
@@ -254,7 +257,7 @@ class GeneralEngine:
         with unvalidated():
             for parameters in candidates:
                 self._network.load(parameters)
-                rows.append(self._network.log_probs(tape.observations, tape.actions, order))
+                rows.append(self._network.log_probs(tape, order))
         return np.array(rows)
 
     def warm_up(self) -> None:
@@ -262,7 +265,8 @@ class GeneralEngine:
         noise = self._sampler.noise(np.random.default_rng(0), 1)
         with unvalidated(), np.errstate(over="ignore", invalid="ignore"):
             actions = self._sampler.sample(*self._network.outputs(observations), noise)
-            self._network.gradient(observations, actions, np.arange(1), np.ones(1, np.float32))
+            step = np.arange(1)
+            self._network.gradient(Tape(observations, actions, None, step, step), step, np.ones(1, np.float32))
 
     def close(self) -> None:
         self._cache.close()

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -11,6 +11,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_frl.errors import NotCompilableError
 from sb3_frl.federation.messages import Broadcast
+from sb3_frl.policies.masks import restricted
 from sb3_frl.policies.mlp import Mlp, as_mlp
 from sb3_frl.policies.normalization import Observations, PolicyScaling, scaled
 from sb3_frl.policies.vectors import Flat, split
@@ -19,6 +20,21 @@ from sb3_frl.rollouts.pools import select
 #: Observation values in one backward pass, which bounds the memory that images need.
 _CHUNK_VALUES = 1 << 21
 _CHUNK_STEPS = 4096
+
+
+class Tape(NamedTuple):
+    """One entry for each step."""
+
+    observations: Observations
+    actions: np.ndarray
+    #: The actions that were allowed, if the env says.
+    masks: np.ndarray | None
+    times: np.ndarray
+    episodes: np.ndarray
+
+
+def _logits(law: Any) -> th.Tensor:
+    return th.cat([part.logits for part in (law if isinstance(law, list) else [law])], dim=1)
 
 
 def trainable_mlp(policy: ActorCriticPolicy, learning: Flat) -> Mlp:
@@ -75,28 +91,28 @@ class Network:
             law: Any = self._policy.get_distribution(self._policy.obs_to_tensor(observations)[0]).distribution
         if isinstance(law, th.distributions.Normal):
             return law.loc.numpy(force=True), law.scale.numpy(force=True)
-        parts = law if isinstance(law, list) else [law]
-        return th.cat([part.logits for part in parts], dim=1).numpy(force=True), None
+        return _logits(law).numpy(force=True), None
 
-    def _log_probs(self, observations: Observations, actions: np.ndarray, steps: np.ndarray) -> Iterator[th.Tensor]:
+    def _log_probs(self, tape: Tape, steps: np.ndarray) -> Iterator[th.Tensor]:
         for start in range(0, len(steps), self._chunk):
             chunk = steps[start : start + self._chunk]
-            law = self._policy.get_distribution(self._policy.obs_to_tensor(select(observations, chunk))[0])
-            taken = th.as_tensor(actions[chunk], device=self._policy.device)
+            law = self._policy.get_distribution(self._policy.obs_to_tensor(select(tape.observations, chunk))[0])
+            if tape.masks is not None:
+                masks = th.as_tensor(tape.masks[chunk], device=self._policy.device)
+                law = law.proba_distribution(restricted(_logits(law.distribution), masks, self._policy.action_space))
+            taken = th.as_tensor(tape.actions[chunk], device=self._policy.device)
             yield law.log_prob(taken.flatten() if self._discrete else taken)
 
-    def log_probs(self, observations: Observations, actions: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    def log_probs(self, tape: Tape, steps: np.ndarray) -> np.ndarray:
         with th.no_grad():
-            return th.cat(list(self._log_probs(observations, actions, steps))).numpy(force=True)
+            return th.cat(list(self._log_probs(tape, steps))).numpy(force=True)
 
-    def gradient(
-        self, observations: Observations, actions: np.ndarray, steps: np.ndarray, weights: np.ndarray
-    ) -> np.ndarray:
+    def gradient(self, tape: Tape, steps: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The sum over the chosen steps of weight times grad log pi."""
         total = th.zeros(self._learning.size, device=self._policy.device)
         chunks = th.as_tensor(weights, device=total.device).split(self._chunk)
         with th.enable_grad():
-            for log_probs, chunk in zip(self._log_probs(observations, actions, steps), chunks, strict=False):
+            for log_probs, chunk in zip(self._log_probs(tape, steps), chunks, strict=False):
                 parts = th.autograd.grad(log_probs, self._learning.tensors, chunk, materialize_grads=True)
                 total += th.cat([part.flatten() for part in parts])
         return total.numpy(force=True)

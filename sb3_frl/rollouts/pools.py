@@ -1,5 +1,6 @@
 """Pools: environments that play a set of episodes in lock step."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -7,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_frl.policies import masks
 from sb3_frl.policies.normalization import Observations
 from sb3_frl.rollouts.episodes import EnvError
 
@@ -39,6 +41,35 @@ class Pool(Protocol):
 
     def step(self, running: np.ndarray, actions: np.ndarray) -> Stepped:
         """Step the episodes with these numbers."""
+
+    def action_masks(self, running: np.ndarray) -> np.ndarray | None:
+        """Those of these episodes, if any of the envs has some."""
+
+
+class GymMasks:
+    """Asks Gymnasium envs for their action masks. An env that has no such method allows everything."""
+
+    def __init__(self, envs: Sequence[gym.Env]) -> None:
+        self._space = envs[0].action_space
+        self._methods = [] if isinstance(self._space, gym.spaces.Box) else list(map(masks.mask_method, envs))
+        self.exist = any(self._methods)
+
+    def of(self, index: int, playing: bool = True) -> np.ndarray:
+        method = self._methods[index] if playing else None
+        given = np.ones(masks.value_counts(self._space).sum(), bool) if method is None else method()
+        return masks.checked(given, self._space, 1)[0]
+
+
+class VecMasks:
+    """The same for a VecEnv."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        self._venv, self.exist = venv, False
+        with contextlib.suppress(NotImplementedError):
+            self.exist = not isinstance(venv.action_space, gym.spaces.Box) and venv.has_attr("action_masks")
+
+    def all(self) -> np.ndarray:
+        return masks.checked(self._venv.env_method("action_masks"), self._venv.action_space, self._venv.num_envs)
 
 
 def _fits(observations: Observations, space: gym.Space) -> bool:
@@ -77,7 +108,18 @@ class GymPool:
 
     def __init__(self, envs: Sequence[gym.Env], owners: Sequence[int]) -> None:
         self._envs, self._owners, self._space = envs, owners, envs[0].observation_space
-        self._steps = [env.step for env in envs]
+        self._steps, self._masks = [env.step for env in envs], GymMasks(envs)
+
+    def action_masks(self, running: np.ndarray) -> np.ndarray | None:
+        if not self._masks.exist:
+            return None
+        rows = []
+        try:
+            for episode in running.tolist():
+                rows.append(self._masks.of(episode))
+        except Exception as error:
+            raise EnvError(self._owners[running[len(rows)]]) from error
+        return np.array(rows)
 
     def _stacked(self, observations: list[Any], running: Iterable[int]) -> Observations:
         try:
@@ -124,11 +166,27 @@ class VecPool:
     """
 
     def __init__(
-        self, venv: VecEnv, columns: np.ndarray, owner: int, seed: int, act: Callable[[Observations], np.ndarray]
+        self,
+        venv: VecEnv,
+        columns: np.ndarray,
+        owner: int,
+        seed: int,
+        act: Callable[[Observations, np.ndarray | None], np.ndarray],
     ) -> None:
         """:param columns: The env that plays each episode."""
         self._venv: Any = venv
         self._columns, self._owner, self._seed, self._act = columns, owner, seed, act
+        self._masks = VecMasks(venv)
+        self._allowed: np.ndarray | None = None
+
+    def action_masks(self, running: np.ndarray) -> np.ndarray | None:
+        if not self._masks.exist:
+            return None
+        try:
+            self._allowed = self._masks.all()
+        except Exception as error:
+            raise EnvError(self._owner) from error
+        return self._allowed[self._columns[running]]
 
     def reset(self, seeds: Sequence[int]) -> Observations:
         try:
@@ -141,7 +199,7 @@ class VecPool:
     def step(self, running: np.ndarray, actions: np.ndarray) -> Stepped:
         columns = self._columns[running]
         if len(columns) < self._venv.num_envs:
-            chosen, actions = actions, self._act(self._observations)
+            chosen, actions = actions, self._act(self._observations, self._allowed)
             actions[columns] = chosen
         try:
             self._observations, rewards, dones, infos = self._venv.step(actions)
@@ -157,6 +215,9 @@ class EnvpoolPool:
 
     def __init__(self, env_id: str) -> None:
         self._env_id = env_id
+
+    def action_masks(self, running: np.ndarray) -> None:
+        return None
 
     def reset(self, seeds: Sequence[int]) -> Observations:
         import envpool

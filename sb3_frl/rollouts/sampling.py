@@ -22,6 +22,10 @@ class Sampler:
         """Uniformly random actions from the same noise."""
         return self.sample(np.zeros_like(noise), None, noise)
 
+    def restricted(self, noise: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """The noise with which only allowed actions are drawn."""
+        raise NotImplementedError
+
     def constant(self) -> np.ndarray | int:
         return 0
 
@@ -49,6 +53,9 @@ class _Categorical(Sampler):
             return scores.argmax(axis=1, keepdims=True)
         return np.stack([scores[:, part].argmax(axis=1) for part in self._parts], axis=1)
 
+    def restricted(self, noise: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        return np.where(masks, noise, -np.inf)
+
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         return super().for_env(actions) + self._start
 
@@ -59,6 +66,9 @@ class _Bernoulli(Sampler):
 
     def sample(self, outputs: np.ndarray, deviation: np.ndarray | None, noise: np.ndarray) -> np.ndarray:
         return (outputs + noise > 0).astype(np.float32)
+
+    def restricted(self, noise: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        return np.where(masks[:, 0::2], np.where(masks[:, 1::2], noise, -np.inf), np.inf)
 
 
 class _Gaussian(Sampler):

@@ -14,6 +14,7 @@ from sb3_frl.envs import builtin
 from sb3_frl.envs.compiled_env import CompiledEnv
 from sb3_frl.envs.description import Description
 from sb3_frl.errors import NotCompilableError
+from sb3_frl.policies.masks import mask_method
 from sb3_frl.sources import distinct
 from sb3_frl.sources.base import EnvSource
 from sb3_frl.sources.inspection import BOOKKEEPING, differences, is_plain_monitor, is_time_limit, layers, time_limit
@@ -70,6 +71,8 @@ def _describe(base: gym.Env) -> Description:
 def as_task(env: gym.Env) -> Task:
     """:raises NotCompilableError: If the compiled engine cannot run the env as it is."""
     description = _describe(env.unwrapped)
+    if mask_method(env):
+        raise NotCompilableError("the env has action masks")
     override, changes, depth, sensors = None, [], None, []
     layer: Any
     for layer in reversed(layers(env)[:-1]):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import gymnasium as gym
 
 from sb3_frl.policies.isolation import global_state, seeded
+from sb3_frl.policies.masks import mask_method, random_action
 
 #: An episode is followed for this many steps at most.
 _STEPS = 2000
@@ -27,9 +28,10 @@ def random_episode(env: gym.Env, seed: int) -> Iterator[int]:
     """Play a seeded episode with random actions, and give a hash of the reset and of each step."""
     space = copy.deepcopy(env.action_space)
     space.seed(seed)
+    masks = mask_method(env)
     yield hash(pickle.dumps(env.reset(seed=seed)[0]))
     for _ in range(_STEPS):
-        observation, reward, terminated, truncated, _ = env.step(space.sample())
+        observation, reward, terminated, truncated, _ = env.step(random_action(space, masks and masks()))
         yield hash(pickle.dumps((observation, reward)))
         if terminated or truncated:
             return

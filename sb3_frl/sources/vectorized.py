@@ -13,6 +13,7 @@ from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_frl.policies.isolation import seeded
+from sb3_frl.policies.masks import random_action
 from sb3_frl.sources.base import EnvFactory, EnvInfo, EnvSource
 from sb3_frl.sources.copying import attributes, snapshot
 from sb3_frl.sources.factory import FactorySource, from_factory
@@ -194,11 +195,13 @@ def _first_env_steps(venv: VecEnv, others_seed: int) -> list[object]:
     own, others = copy.deepcopy(venv.action_space), copy.deepcopy(venv.action_space)
     own.seed(0)
     others.seed(others_seed)
+    masked = _has(venv, "action_masks")
     with seeded(0):
         venv.seed(0)
         steps: list[object] = [_map(lambda x: x[0].copy(), venv.reset())]
         for _ in range(_PROBE_STEPS):
-            actions = np.array([own.sample(), *(others.sample() for _ in range(venv.num_envs - 1))])
+            first, *rest = venv.env_method("action_masks") if masked else [None] * venv.num_envs
+            actions = np.array([random_action(own, first), *(random_action(others, masks) for masks in rest)])
             observations, rewards, _, _ = venv.step(actions)
             steps.append((_map(lambda x: x[0].copy(), observations), float(rewards[0])))
     return steps

@@ -1,5 +1,6 @@
 """The saved file: an SB3-style zip of ``data`` (JSON) and ``.pth`` files that hold only tensors and numbers."""
 
+import base64
 import contextlib
 import io
 import json
@@ -27,10 +28,20 @@ _LAYER_BYTES = 1_000
 File = str | os.PathLike | io.BufferedIOBase
 
 
+def _note_for_sb3(kind: str) -> dict[str, str]:
+    """SB3's ``load`` unpickles such an entry before it reads any other, and so stops with this text. We never do."""
+    text = (
+        f"This file holds a {kind} of sb3-frl. Open it with sb3_frl.{kind}.load. A model's to_sb3() gives one for SB3"
+    )
+    raising = f"cnumpy.testing\nassert_\n(I00\nV{text}\ntR."
+    return {":serialized:": base64.b64encode(raising.encode()).decode()}
+
+
 def write(path: File, kind: str, data: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
     """A path with no suffix gets ``.zip``."""
     content = io.BytesIO()
     header = {"format_version": FORMAT_VERSION, "kind": kind, "sb3_frl_version": VERSION}
+    header["note_for_sb3"] = _note_for_sb3(kind)
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr("data", json.dumps({**header, **data}, indent=1))
         archive.writestr("_stable_baselines3_version", stable_baselines3.__version__)

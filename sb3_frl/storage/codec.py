@@ -3,7 +3,6 @@
 import base64
 import math
 import os
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckA
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
 from sb3_frl import limits
-from sb3_frl.storage.names import CLASSES, NAMES
+from sb3_frl.storage import names, unpickling
 
 _TAG = ":type:"
 
@@ -55,8 +54,8 @@ def encode(value: Any) -> Any:
         flat = value.ravel()
         items = flat[:1] if len(flat) and (flat == flat[0]).all() else flat
         return {_TAG: "array", "dtype": str(value.dtype), "shape": list(value.shape), "items": items.tolist()}
-    if isinstance(value, type) and value in NAMES:
-        return {_TAG: "class", "name": NAMES[value]}
+    if isinstance(value, type) and (known := names.name_of(value)):
+        return {_TAG: "class", "name": known}
     if type(value) is spaces.Dict:
         return {_TAG: "Dict", "items": [[key, encode(space)] for key, space in value.spaces.items()]}
     if type(value) in (FloatSchedule, ConstantSchedule):
@@ -90,7 +89,7 @@ class _Decoder:
         if kind == "array":
             return self._array(**fields)
         if kind == "class":
-            return CLASSES[fields["name"]]
+            return names.class_of(fields["name"])
         if kind == "Dict":
             return spaces.Dict([tuple(pair) for pair in fields["items"]])
         cls = _BY_NAME[kind]
@@ -150,5 +149,5 @@ def decode_entries(encoded: Mapping[str, Any], replacements: Mapping[str, Any], 
                 f"pass custom_objects={{{name!r}: ...}}, or allow_pickle=True if you trust the file"
             )
         else:
-            entries[name] = pickle.loads(base64.b64decode(value["base64"]))
+            entries[name] = unpickling.loads(base64.b64decode(value["base64"]))
     return entries

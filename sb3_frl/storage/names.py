@@ -1,5 +1,7 @@
 """The only classes that a file may name."""
 
+import functools
+
 import torch as th
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers, torch_layers
@@ -10,7 +12,7 @@ from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 from torch import nn
 
-from sb3_frl import policies
+from sb3_frl import extras, policies
 from sb3_frl.policies.normalization import NormalizingExtractor
 from sb3_frl.registry import unknown
 
@@ -37,7 +39,25 @@ CLASSES: dict[str, type] = {
         for cls in (module.MlpPolicy, module.CnnPolicy, module.MultiInputPolicy)
     },
 }
-NAMES = {cls: name for name, cls in CLASSES.items()}
+_NAMES = {cls: name for name, cls in CLASSES.items()}
+_CONTRIB = "sb3_contrib."
+
+
+@functools.cache
+def _contrib_policies() -> dict[str, type]:
+    """The library is an extra, and is imported only for a file that names one of them."""
+    contrib = extras.require("sb3_contrib", "A policy of sb3-contrib", "contrib")
+    algorithms = contrib.TQC, contrib.CrossQ, contrib.QRDQN, contrib.RecurrentPPO, contrib.MaskablePPO
+    return {f"{cls.__module__}.{cls.__name__}": cls for each in algorithms for cls in each.policy_aliases.values()}
+
+
+def name_of(cls: type) -> str | None:
+    name = f"{cls.__module__}.{cls.__name__}"
+    return name if name.startswith(_CONTRIB) and _contrib_policies().get(name) is cls else _NAMES.get(cls)
+
+
+def class_of(name: str) -> type:
+    return (_contrib_policies() if str(name).startswith(_CONTRIB) else CLASSES)[name]
 
 
 def resolve(name: str) -> type:

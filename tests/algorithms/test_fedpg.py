@@ -119,7 +119,7 @@ def test_the_servers_correction_matches_autograd(engine, ratio):
         (observations, actions), (times, columns) = server.program.engine.steps(episodes), episodes.alive().nonzero()
         observations = observations / 2 - 0.01
     else:
-        observations, actions, times, columns = episodes.tape
+        observations, actions, _, times, columns = episodes.tape
 
     def log_probs(parameters):
         model.policy.load_from_vector(parameters)

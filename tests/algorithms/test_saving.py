@@ -11,11 +11,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from helpers import FIXTURES, small, weights
+from helpers import FIXTURES, federated, small, weights
 from stable_baselines3 import PPO
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_frl import EnsembleVotingPolicy, Federated, FedPG, evaluate
+from sb3_frl import EnsembleVotingPolicy, Federated, FedPG, Rule, evaluate
 
 STATEFUL = {
     "n_groups": 2,
@@ -177,3 +178,42 @@ def test_models_of_format_1_keep_their_vec_normalize_statistics(name, cls):
     model.learn().save("again")
     assert not np.array_equal(weights(model), before)
     assert evaluate(cls.load("again"), "Pendulum-v1", 1) == evaluate(model, "Pendulum-v1", 1)
+
+
+def test_load_refuses_a_network_that_would_act_differently():
+    options = {"net_arch": [8], "activation_fn": th.nn.ReLU}
+    small(policy_kwargs=options).save("relu")
+    federated(policy_kwargs=options | {"features_extractor_class": lambda space: FlattenExtractor(space)}).save("own")
+    other = {"activation_fn": th.nn.ELU}
+    forgotten = {"policy_kwargs": {"net_arch": [8], "features_extractor_class": FlattenExtractor}}
+    for load in (
+        lambda: FedPG.load("relu", policy_kwargs=other),
+        lambda: FedPG.load(FIXTURES / "format1_fedpg.zip", policy_kwargs=other),
+        lambda: Federated.load("own", custom_objects=forgotten),
+    ):
+        with pytest.raises(ValueError, match="trained with activation_fn="):
+            load()
+    assert FedPG.load("relu", policy_kwargs={"activation_fn": "nn.ReLU", "optimizer_class": th.optim.SGD})
+
+
+def test_unpickling_leaves_a_scripts_class_as_it_is():
+    script = {"__name__": "__main__", "Rule": Rule, "SCALE": 1}
+    exec("class Mine(Rule):\n    def __call__(self, rows, context):\n        return SCALE * rows[0]", script)
+    small(aggregator=script["Mine"]()).save("model")
+    script["SCALE"] = 2
+    assert isinstance(FedPG.load("model", allow_pickle=True).aggregator, script["Mine"])
+    assert script["Mine"]()([1], None) == 2
+
+
+def test_sb3s_load_names_the_way_out():
+    small().save("model")
+    with pytest.raises(AssertionError, match=r"sb3_frl\.FedPG\.load.*to_sb3"):
+        PPO.load("model")
+
+
+def test_assigning_an_option_of_a_part_is_refused():
+    model = small(aggregator="centered_clipping", attack="sign_flip")
+    for name, setting in {"max_byzantine": "aggregator_kwargs", "start_round": "attack_kwargs"}.items():
+        with pytest.raises(AttributeError, match=f"pass {setting}="):
+            setattr(model, name, 1)
+    model.my_note = 1
