@@ -58,7 +58,7 @@ class _GymEnvs:
         return {key: buffer.copy() for key, buffer in self._buffers.items()}
 
     def action_masks(self, playing: Sequence[int]) -> np.ndarray:
-        return np.array([self.masks.of(index, index in playing) for index in range(self.count)])
+        return self.masks.of(index if index in playing else None for index in range(self.count))
 
     def start(self, indices: Sequence[int]) -> None:
         for index in indices:

@@ -53,11 +53,13 @@ class GymMasks:
         self._space = envs[0].action_space
         self._methods = [] if isinstance(self._space, gym.spaces.Box) else list(map(masks.mask_method, envs))
         self.exist = any(self._methods)
+        self._everything = np.ones(masks.value_counts(self._space).sum() if self.exist else 0, bool)
 
-    def of(self, index: int, playing: bool = True) -> np.ndarray:
-        method = self._methods[index] if playing else None
-        given = np.ones(masks.value_counts(self._space).sum(), bool) if method is None else method()
-        return masks.checked(given, self._space, 1)[0]
+    def of(self, indices: Iterable[int | None]) -> np.ndarray:
+        """A row for each of these envs. One for None allows everything."""
+        methods = [None if index is None else self._methods[index] for index in indices]
+        rows = [self._everything if method is None else np.ravel(method()) for method in methods]
+        return masks.checked(np.concatenate(rows), self._space, len(rows))
 
 
 class VecMasks:
@@ -113,13 +115,17 @@ class GymPool:
     def action_masks(self, running: np.ndarray) -> np.ndarray | None:
         if not self._masks.exist:
             return None
-        rows = []
         try:
-            for episode in running.tolist():
-                rows.append(self._masks.of(episode))
+            return self._masks.of(running.tolist())
         except Exception as error:
-            raise EnvError(self._owners[running[len(rows)]]) from error
-        return np.array(rows)
+            culprit = next((episode for episode in running.tolist() if self._fails(episode)), running[0])
+            raise EnvError(self._owners[culprit]) from error
+
+    def _fails(self, episode: int) -> bool:
+        with contextlib.suppress(Exception):
+            self._masks.of([episode])
+            return False
+        return True
 
     def _stacked(self, observations: list[Any], running: Iterable[int]) -> Observations:
         try:

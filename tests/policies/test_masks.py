@@ -93,6 +93,15 @@ def test_bad_masks_name_the_cause():
 
     with pytest.raises(TooFewAgentsError, match="3 booleans"):
         small(Short).learn()
+
+    class Broken(Blocked):
+        def action_masks(self):
+            return [True] if self.t == 2 and self.armed else super().action_masks()
+
+    Broken.armed = False
+    model = small([Blocked(), Broken(), Blocked()], n_rounds=1)
+    Broken.armed = True
+    assert [fault.agent for _, fault in model.learn().faults] == [1]
     with pytest.raises(ValueError, match="MaskablePPO"):
         federated().predict(np.zeros(4), action_masks=np.ones(2))
 
