@@ -16,8 +16,9 @@ from stable_baselines3.common.monitor import load_results
 from sb3_frl import Federated, FedPG, zoo
 from sb3_frl.algorithms import configs, zoo_manager
 
+#: No CartPole episode ends before this horizon, so that unseeded trials all count the same steps.
 SMALL = {
-    "fedpg": ["n_agents:3", "n_workers:1", "horizon:20"],
+    "fedpg": ["n_agents:3", "n_workers:1", "horizon:7"],
     "federated": ["n_agents:2", "n_workers:1", "local_steps:20"],
 }
 FEW_UPDATES = {
@@ -102,7 +103,7 @@ def check_the_pace_of_evaluations():
     now, rounds = [0], []
 
     class Evaluation(BaseCallback):
-        eval_freq = 1
+        eval_freq, deterministic = 1, True
 
         def _on_step(self):
             now[0] += 2
@@ -113,8 +114,8 @@ def check_the_pace_of_evaluations():
         return True
 
     with mock.patch.object(zoo_manager, "time", mock.Mock(perf_counter=lambda: now[0])):
-        small(n_rounds=25).learn(callback=[ConvertCallback(tick), zoo_manager.PacedEvaluation(Evaluation())])
-    assert rounds == [1, 10, 20, 25]
+        small(n_rounds=27).learn(callback=[ConvertCallback(tick), zoo_manager.PacedEvaluation(Evaluation())])
+    assert rounds == [5, 15, 25, 27]
 
 
 def main():

@@ -52,7 +52,9 @@ def locate(name_or_path: str | os.PathLike, folder: Path = FOLDER, kind: str = "
         for stem in names(zoo_folder()):
             if _algorithm_of(stem) == algorithm:
                 return zoo_folder() / f"{stem}.yml"
-    raise unknown(f"{kind} (it is no file either)", str(name_or_path), names(folder))
+    has_zoo = folder == FOLDER and importlib.util.find_spec("rl_zoo3") is not None
+    known = [*names(folder), *(filter(_algorithm_of, names(zoo_folder())) if has_zoo else ())]
+    raise unknown(f"{kind} (it is no file either)", str(name_or_path), known)
 
 
 def _merged(base: Mapping[Any, Any], overrides: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

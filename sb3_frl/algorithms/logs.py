@@ -55,7 +55,7 @@ class RunLog:
         return self._logger
 
 
-def warn_of_trouble(report: RoundReport, server: Server) -> None:
+def warn_of_trouble(report: RoundReport, server: Server, warm_up_rounds: int) -> None:
     """Python shows each of these once."""
     action = "used its own gradient" if server.step.needs_env else "took no step"
     for group in report.groups:
@@ -70,9 +70,9 @@ def warn_of_trouble(report: RoundReport, server: Server) -> None:
                     "observations and rewards, for example with SB3's VecCheckNan"
                 )
             warnings.warn(message, stacklevel=2)
-        elif group.round + 1 == _STALLED_ROUNDS and not server.groups[group.group].has_moved:
+        elif group.round + 1 == warm_up_rounds + _STALLED_ROUNDS and not server.groups[group.group].has_moved:
             warnings.warn(
-                f"The aggregate has been zero in all {_STALLED_ROUNDS} rounds, so nothing is being learned. With "
+                f"The aggregate has been zero in all {group.round + 1} rounds, so nothing is being learned. With "
                 "sparse rewards most agents see no difference between episodes and send zero: raise batch_size, "
                 "shape the reward, or lower max_byzantine",
                 stacklevel=2,
@@ -90,7 +90,7 @@ def open_logs(model: "FederatedAlgorithm", name: str | None = None, new: bool = 
 
 def log_round(model: "FederatedAlgorithm", report: RoundReport, log_interval: int | None) -> None:
     assert model.ep_info_buffer is not None and model.ep_success_buffer is not None
-    warn_of_trouble(report, model.server)
+    warn_of_trouble(report, model.server, model.method.warm_up_rounds)
     returns, lengths = report.episodes(only_typical=True)
     stride = -(-len(returns) // model._stats_window_size) or 1  # a sample of all agents, not the last few
     elapsed = (time.time_ns() - model.start_time) / 1e9

@@ -6,22 +6,36 @@ import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import EvalCallback, EventCallback
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_frl.algorithms import configs, entries
+from sb3_frl.evaluation import quickest
 from sb3_frl.registry import keywords
 from sb3_frl.settings import FederatedSettings
 from sb3_frl.sources.vectorized import FactoryVecEnv
 
 #: The most time for evaluations during training, as a share of the time for the training itself.
 _EVALUATION_SHARE = 0.2
+#: Seconds of that which are set aside for the evaluation at the end.
+_RESERVE = 1.0
+
+
+class _QuickModel:
+    """The model, with the same deterministic actions from our kernels."""
+
+    def __init__(self, model: BaseAlgorithm) -> None:
+        self._model, self.predict = model, quickest(model).predict
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
 
 
 class PacedEvaluation(EventCallback):
@@ -38,13 +52,16 @@ class PacedEvaluation(EventCallback):
 
     def _evaluate(self) -> bool:
         start, self._last_call = time.perf_counter(), int(self.n_calls)
+        if self._evaluation.deterministic:
+            self._evaluation.model = cast(BaseAlgorithm, _QuickModel(self.model))
         going = self._on_event()
         self._spent += time.perf_counter() - start
         return going
 
     def _on_step(self) -> bool:
         trained = time.perf_counter() - self._started - self._spent
-        is_due = self.n_calls - self._last_call >= self._frequency and self._spent <= _EVALUATION_SHARE * trained
+        has_time = self._spent + _RESERVE <= _EVALUATION_SHARE * trained
+        is_due = has_time and self.n_calls - self._last_call >= self._frequency
         return self._evaluate() if is_due else True
 
     def _on_training_end(self) -> None:

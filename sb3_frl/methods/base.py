@@ -81,6 +81,8 @@ class Method(ABC):
     read_by_sites: tuple[str, ...] = ("seed",)
     workload: Workload
     server_step: Plain = Plain()
+    #: The first rounds, in which agents only gather experience and send zeros.
+    warm_up_rounds: int = 0
 
     def __init__(
         self,

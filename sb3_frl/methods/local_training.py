@@ -74,6 +74,8 @@ class LocalTraining(Method):
         )
         group_size = settings.agent_count / settings.n_groups
         self.site_counts = site_counts(template, group_size, settings.participation, steps)
+        starts = self.site_counts.get("learning_starts", getattr(template, "learning_starts", 0))
+        self.warm_up_rounds = int(starts / steps / settings.participation)
         self._first_rate = template.learning_rate
         self._spare = AveragingLearner(template, self._server_rate)
 

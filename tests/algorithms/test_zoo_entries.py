@@ -166,3 +166,12 @@ def test_dqns_targets_become_the_shared_network_whenever_all_sites_together_have
         for learner in site_learners(model.learn()):
             th.testing.assert_close(list(learner.q_net_target.parameters()), shared[round_ // 2 * 2], rtol=0, atol=0)
     assert not th.equal(shared[2][-1], shared[4][-1])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_long_warm_up_is_no_cause_for_a_warning():
+    arguments = OFF_POLICY | {"learning_starts": 3 * 4 * 22}
+    model = federated(DQN, algorithm_kwargs=arguments, local_steps=4, n_rounds=24)
+    before = weights(model)
+    assert not np.array_equal(weights(model.learn()), before)
+    assert not any(agent["suspect"] for agent in model.health())

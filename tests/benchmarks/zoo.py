@@ -1,11 +1,13 @@
 """RL Zoo's own entries, read from the installed package: do they load and take a round, and how well do they train?"""
 
+import math
+
 import common
 import gymnasium as gym
 import numpy as np
 from common import header, row
 
-from sb3_frl import Federated
+from sb3_frl import Federated, evaluate
 from sb3_frl.algorithms import configs
 from sb3_frl.storage import yaml_files
 
@@ -63,5 +65,52 @@ def more_entries():
     _entries(MORE_FILES)
 
 
+def steps_to(goal, every, config, env_id, **settings):
+    """One site's steps until a test of 20 episodes first reaches the goal, or infinity; and the model at that point."""
+    model, due = Federated.from_config(config, env_id, n_workers=1, **settings), every
+    reached = math.inf
+
+    def test(*_):
+        nonlocal due, reached
+        if (steps := model.num_timesteps // model.n_agents) >= due:
+            due = steps + every
+            reached = steps if evaluate(model, n_episodes=20) >= goal else math.inf
+        return reached == math.inf
+
+    model.learn(callback=test)
+    return reached, model
+
+
+def scores(seed=0):
+    """Three sites train with the Zoo's entry until a test reaches the goal. Then 100 other episodes are played."""
+    header("entry", "goal", "steps of a site", "of the entry's", "test reward")
+    for name, env_id, goal in [("dqn", "CartPole-v1", 500), ("sac", "Pendulum-v1", -180), ("td3", "Pendulum-v1", -180)]:
+        steps, model = steps_to(goal, 256, name, env_id, n_agents=3, seed=seed)
+        reward = evaluate(model, n_episodes=100, seed=1)
+        row(f"`{name}`, {env_id}", goal, f"{steps:,}", f"{model.default_timesteps // 3:,}", f"{reward:.0f}")
+
+
+ALONE = {"n_agents": 1, "aggregator": "fedavg", "momentum": 0.0, "server_learning_rate": 1.0}
+
+
+def _compare(config, env_id, goal, every, n_seeds, variants, **common_settings):
+    """One site alone is the plain SB3 learner with the same arguments."""
+    header(f"`{config}`, {env_id}, to {goal}", "steps of a site, by seed", "median")
+    for name, settings in {"one site alone": ALONE, **variants}.items():
+        arguments = {"n_agents": 5, **common_settings, **settings}
+        steps = [steps_to(goal, every, config, env_id, seed=seed, **arguments)[0] for seed in range(n_seeds)]
+        row(name, ", ".join(f"{count:,}" for count in steps), f"{np.median(steps):,.0f}")
+
+
+def ppo_sites():
+    variants = {"5 sites": {}, "5 sites, momentum 0.5, server rate 2": {"momentum": 0.5, "server_learning_rate": 2}}
+    _compare("ppo", "CartPole-v1", 475, 256, 5, variants)
+
+
+def sac_sites():
+    """The entry was tuned on seeds from 100 up."""
+    _compare("federated_sac", "InvertedPendulum-v5", 950, 40, 5, {"5 sites": {}}, steps_per_site=3000)
+
+
 if __name__ == "__main__":
-    common.main(__doc__, [entries, more_entries])
+    common.main(__doc__, [entries, more_entries, scores, ppo_sites, sac_sites])
