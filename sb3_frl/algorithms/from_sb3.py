@@ -81,6 +81,9 @@ def start_from(
         SpacesOnly(model.observation_space, model.action_space), source.observation_space, source.action_space
     )
     _copy_weights(source, model, scaling, model.normalizes and not unwrapped)
+    if not federates and source.num_timesteps and "learning_rate" not in changes:
+        guarded = model.server.step.falls_back
+        model.learning_rate = sb3_settings.GUARDED_TUNING_RATE if guarded else sb3_settings.TUNING_RATE
     if federates and normalizer is not None and normalizer.norm_reward:
         returns = normalizer.ret_rms
         rewards = {name: float(getattr(normalizer, name)) for name in ("gamma", "clip_reward", "epsilon")}

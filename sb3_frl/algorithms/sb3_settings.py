@@ -24,8 +24,9 @@ from sb3_frl.sources.base import EnvLike
 from sb3_frl.storage import codec
 from sb3_frl.storage.arguments import parameters
 
-#: FedPG's rate for a trained policy. Adam's first steps move every weight by about this much, whatever the gradient.
-TUNING_RATE = 3e-4
+#: FedPG's rates for a trained policy, with a guarded server step and without. Adam's first steps move every weight by
+#: about the rate, whatever the gradient.
+GUARDED_TUNING_RATE, TUNING_RATE = 1e-3, 3e-4
 #: FedPG's returns are not bootstrapped, and do badly with the short sight that suits a critic.
 LEAST_GAMMA = 0.99
 #: The steps that an off-policy site collects before it learns. Trained critics forget all that a small buffer lacks.
@@ -108,10 +109,4 @@ def for_fedpg(source: BaseAlgorithm, policy: Any, options: dict[str, Any]) -> di
         )
     if isinstance(policy, str):  # FedPG's default is another
         options["net_arch"] = _plain(own.net_arch)
-    rate = {"learning_rate": TUNING_RATE} if source.num_timesteps else {}
-    return {
-        "policy": policy,
-        "policy_kwargs": options or None,
-        "gamma": max(vars(source)["gamma"], LEAST_GAMMA),
-        **rate,
-    }
+    return {"policy": policy, "policy_kwargs": options or None, "gamma": max(vars(source)["gamma"], LEAST_GAMMA)}

@@ -32,13 +32,16 @@ SOURCES = {
         "MlpPolicy", PENDULUM, 2e-3, batch_size=128, policy_kwargs={"net_arch": [64, 64]}, seed=100
     ).learn(5500),
 }
-#: The class, the source, the sites, the rounds, the number of seeds, and what undoes the precaution.
+MEMORYLESS = {"aggregator": ["arc", "trimmed_mean"]}
+#: The defaults; a rule with the plain server step; and that at FedPG's usual rate.
+VARIANTS = [{}, MEMORYLESS, MEMORYLESS | {"learning_rate": None}]
+#: The class, the source, the sites, the rounds, and the number of seeds.
 CASES = [
-    (FedPG, "heat", heating_sites(8), 20, 5, {"learning_rate": None}),
-    (FedPG, "pend", [PENDULUM] * 8, 20, 5, {"learning_rate": None}),
-    (Federated, "heat", heating_sites(3), 5, 2, None),
-    (Federated, "pend", [PENDULUM] * 3, 3, 2, None),
-    (Federated, "sac", [PENDULUM] * 3, 11, 2, {"learning_starts": 100, "n_rounds": 3}),
+    (FedPG, "heat", heating_sites(8), 20, 5),
+    (FedPG, "pend", [PENDULUM] * 8, 20, 5),
+    (Federated, "heat", heating_sites(3), 5, 2),
+    (Federated, "pend", [PENDULUM] * 3, 3, 2),
+    (Federated, "sac", [PENDULUM] * 3, 11, 2),
 ]
 
 
@@ -53,10 +56,10 @@ def source(folder, name):
 
 
 def first_learn(folder):
-    for cls, name, sites, n_rounds, n_seeds, careless in CASES:
+    for cls, name, sites, n_rounds, n_seeds in CASES:
         start = partial(cls.from_sb3, **source(folder, name), env=sites, n_rounds=n_rounds, n_workers=1)
         print(f"{cls.__name__} {name}: {start().evaluate_sites().mean():.1f} at first")
-        for changes in [{}, careless] if careless else [{}]:
+        for changes in VARIANTS if cls is FedPG else [{}]:
             scores = [start(seed=seed, **changes).learn().evaluate_sites().mean() for seed in range(n_seeds)]
             print(f"  {changes}: {np.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})", flush=True)
 
