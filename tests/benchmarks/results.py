@@ -1,4 +1,4 @@
-"""Write docs/results.md from the runs in docs/results/. Naming sweeps runs them first, and replaces their rows."""
+"""Write docs/results.md and its tables from docs/results/*.csv. Sweeps that are named are run first."""
 
 import argparse
 import csv
@@ -18,21 +18,21 @@ from sb3_frl.experiments.store import Store
 from sb3_frl.experiments.summary import Table
 
 DOCS = Path(__file__).parents[2] / "docs"
-MEASURES = ["test_reward", "first_test", "at_round_100", "first_round_at_475", "best_test"]
+PAGES = {"results.md.j2": "results.md", "results_tables.md.j2": "results/tables.md"}
 
 
 def export(name, folder):
-    """Keep of each finished run what the page needs."""
+    """Keep of each finished run its labels, its last and best test reward, and its metrics."""
     store = Store(folder)
     keys, metrics, lines = store.plan()["keys"], store.plan()["metrics"], []
     for run in (run for run in store.rows() if "curve" in run):
-        curve = {point["round"]: round(point["test_reward"], 2) for point in run["curve"]}
-        solved = next((round_ for round_, reward in curve.items() if reward >= 475), "")
-        measures = [curve[max(curve)], curve[min(curve)], curve.get(100, ""), solved, max(curve.values())]
-        measures += ["" if value is None else round(value, 4) for value in run["metrics"].values()]
-        lines.append([run["env"], *(run["labels"].get(key, "") for key in keys), run["seed"], *measures])
+        rewards = [round(point["test_reward"], 2) for point in run["curve"]]
+        measured = ["" if value is None else round(value, 4) for value in run["metrics"].values()]
+        labels = [run["labels"].get(key, "") for key in keys]
+        lines.append([run["env"], *labels, run["seed"], rewards[-1], max(rewards), *measured])
     with (DOCS / "results" / f"{name}.csv").open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([["env", *keys, "seed", *MEASURES, *metrics], *lines])
+        header = ["env", *keys, "seed", "test_reward", "best_test", *metrics]
+        csv.writer(file, lineterminator="\n").writerows([header, *lines])
 
 
 @functools.cache
@@ -46,79 +46,69 @@ def chosen(name, **labels):
 
 
 def values(name, measure="test_reward", **labels):
-    return [float(row[measure] or "inf") for row in chosen(name, **labels)]
+    return [float(row[measure]) for row in chosen(name, **labels) if row[measure]]
+
+
+def agrees(paper, top, ours):
+    """The paper's number is in our interval, or within 5% of the env's top reward of our mean."""
+    result, number = statistics.mean(ours), float(str(paper).lstrip("< "))
+    if str(paper).startswith("<"):
+        return result.value < number
+    return result.low <= number <= result.high or abs(result.value - number) <= top / 20
 
 
 def quoted(paper, top, name, **labels):
-    """Table cells: the paper's number, ours, our seeds, and whether they agree."""
-    ours = values(name, **labels)
-    if not ours:
-        return f"{paper} | not run | |"
-    result, below = statistics.mean(ours), str(paper).startswith("<")
-    number = float(str(paper).lstrip("< "))
-    near = result.low <= number <= result.high or abs(result.value - number) <= top / 20
-    agrees = result.value < number if below else near
-    return f"{paper} | {result.text()} | {result.n} | {'yes' if agrees else 'no'}"
+    """Table cells: our number, our seeds, and whether it agrees with the paper's."""
+    if not (ours := values(name, **labels)):
+        return "not run | |"
+    return f"{statistics.mean(ours).text()} | {len(ours)} | {'yes' if agrees(paper, top, ours) else 'no'}"
 
 
-def as_table(runs, title=""):
-    keys = [key for key in itertools.takewhile(lambda key: key not in ("seed", "test_reward"), runs[0]) if key != "env"]
-    labelled = [{"labels": {key: run[key] for key in keys}, "test_reward": float(run["test_reward"])} for run in runs]
-    return Table(title, keys, labelled)
+def reading(paper, top, name, **labels):
+    """One table cell, in bold if it agrees with the paper's number."""
+    if not (ours := values(name, **labels)):
+        return ""
+    text = statistics.mean(ours).text(0)
+    return (f"**{text}**" if agrees(paper, top, ours) else text) + f" ({len(ours)} of 10 seeds)" * (len(ours) < 10)
 
 
-def table(name, **labels):
-    runs = [{key: value for key, value in run.items() if key not in labels} for run in chosen(name, **labels)]
-    if not runs:
+def as_table(runs, measure="test_reward", without=()):
+    keys = [key for key in itertools.takewhile("seed".__ne__, runs[0]) if key not in ("env", *without)]
+    labelled = [{"labels": {key: run[key] for key in keys}, "test_reward": float(run[measure])} for run in runs]
+    return Table(runs[0]["env"], keys, labelled)
+
+
+def table(name, measure="test_reward", **labels):
+    if not (runs := chosen(name, **labels)):
         return "Not run.\n"
-    return f"Seeds: {len({run['seed'] for run in runs})}.\n\n" + markup.markdown(as_table(runs).lines(digits=0))
+    laid_out = as_table(runs, measure, without=labels)
+    seeds = " to ".join(map(str, dict.fromkeys(f(len(cell.runs) for cell in laid_out.cells) for f in (min, max))))
+    return f"Seeds: {seeds}.\n\n" + markup.markdown(laid_out.lines(digits=0))
 
 
-def worst(name, measure="test_reward", **labels):
-    """Table cells: the attack with the lowest mean, that mean, the lowest single run of all, and the runs."""
-    attacks = dict.fromkeys(row["attack"] for row in chosen(name, **labels))
-    by_attack = {attack: values(name, measure, attack=attack, **labels) for attack in attacks}
-    attack = min(by_attack, key=lambda attack: np.mean(by_attack[attack]))
-    everything = np.concatenate(list(by_attack.values()))
-    label = "all alike" if everything.min() == everything.max() else f"`{attack}`"
-    return f"{label} | {np.mean(by_attack[attack]):.1f} | {everything.min():.1f} | {len(everything)}"
-
-
-def lowest(name, **labels):
+def lowest(name, measure="test_reward", **labels):
     """The lowest mean of any cell with a robust rule."""
-    robust = [row for row in chosen(name, **labels) if row["aggregator"] != "fedavg"]
-    return f"{min(cell.reward.value for cell in as_table(robust).cells):.0f}" if robust else "not run"
+    robust = [row for row in chosen(name, **labels) if row.get("aggregator") != "fedavg"]
+    return f"{min(cell.reward.value for cell in as_table(robust, measure).cells):.0f}" if robust else "not run"
 
 
-def mean(name, **labels):
-    return f"{np.mean(values(name, **labels)):.0f}" if values(name, **labels) else "not run"
-
-
-def episodes_to_solve(name, **labels):
-    episodes = 16 * np.array(values(name, "first_round_at_475", **labels))
-    return f"{np.median(episodes):,.0f} ({episodes.min():,.0f} to {episodes.max():,.0f})".replace("inf", "never")
+def mean(name, measure="test_reward", **labels):
+    return f"{np.mean(ours):.0f}" if (ours := values(name, measure, **labels)) else "not run"
 
 
 def picture():
-    attacks = ["random_action", "random_noise", "trim", "shejwalkar", "normalized"]
-    sources = {
-        "FedAvg": ("fang_fig03", {"aggregator": "fedavg", "n_groups": 1}),
-        "median": ("fang_fig03", {"aggregator": "median", "n_groups": 1}),
-        "FedPG-BR": ("fang_fig03", {"aggregator": "fedpg_br", "n_groups": 1}),
-        "median x 5 groups, random placement": ("fang_fig03", {"aggregator": "median", "n_groups": 5}),
-        "median x 5 groups, worst placement": ("worst_placement", {"aggregator": "median", "placement": "worst"}),
-        "FedPG-BR x 5 groups, random placement": ("fang_fig03", {"aggregator": "fedpg_br", "n_groups": 5}),
-        "FedPG-BR x 5 groups, worst placement": ("worst_placement", {"aggregator": "fedpg_br", "placement": "worst"}),
-        "our defaults": ("defaults", {"case": "9 attackers"}),
-    }
-    runs = [
-        {"defence": defence, "attack": attack, "test_reward": value}
-        for defence, (name, labels) in sources.items()
-        for attack in attacks
-        for value in values(name, attack=attack, **labels)
-    ]
+    rules = {"fedavg": "FedAvg", "trimmed_mean": "trimmed mean", "median": "median", "fedpg_br": "FedPG-BR"}
+    runs = []
+    for suffix, name, labels in [
+        ("", "fang_fig03", {"n_groups": 1}),
+        (", 5 groups", "fang_fig03", {"n_groups": 5}),
+        (", 5 groups, worst placement", "fang_placement", {"placement": "worst"}),
+    ]:
+        for row in chosen(name, **labels):
+            cell = {"env": "CartPole, 9 of 30 agents attack", "method": rules[row["aggregator"]] + suffix}
+            runs.append(cell | {key: row[key] for key in ("attack", "seed", "test_reward")})
     with mpl.rc_context(figures.STYLE):
-        figures.heat_map(as_table(runs, "CartPole-v1, 9 of 30 agents attack")).savefig(DOCS / "results.png", dpi=110)
+        figures.heat_map(as_table(runs)).savefig(DOCS / "results.png", dpi=100)
 
 
 def main():
@@ -127,13 +117,12 @@ def main():
     for name in parser.parse_args().sweeps:
         sweep(name, Path("runs", name))
         export(name, Path("runs", name))
-    not_run = [name for name in configs.names(SWEEPS) if not rows(name)]
-    names = [name for name in configs.names(SWEEPS) if name.startswith("fang_fig")]
-    titles = [(name, plan.load(name).title.removeprefix("Fang et al., ")) for name in names]
-    functions = quoted, table, worst, lowest, mean, episodes_to_solve, values, rows, np.median
+    plans = {name: plan.load(name) for name in configs.names(SWEEPS) if name.startswith("fan")}
+    functions = quoted, reading, table, lowest, mean, values, rows, np.median
     helpers = {function.__name__: function for function in functions}
-    template = jinja2.Template(Path(__file__).with_name("results.md.j2").read_text("utf-8"), keep_trailing_newline=True)
-    (DOCS / "results.md").write_text(template.render(**helpers, figures=titles, not_run=not_run), "utf-8")
+    for source, page in PAGES.items():
+        template = jinja2.Template(Path(__file__).with_name(source).read_text("utf-8"), keep_trailing_newline=True)
+        (DOCS / page).write_text(template.render(**helpers, plans=plans), "utf-8")
     picture()
 
 

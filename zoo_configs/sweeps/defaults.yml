@@ -1,4 +1,3 @@
-# The default rate depends on the round alone, so round 100 of a run of 300 is the result of a default run.
 title: "The defaults against every attack"
 env: CartPole-v1
 seeds: 3

@@ -3,6 +3,7 @@ title: "Fang et al., Figure 8: InvertedPendulum"
 config: fang2025
 env: InvertedPendulum-v5
 seeds: 3
+curve_points: 2
 metrics:
   - other_vote: {vote: mean, column: mean_vote}
   - other_vote: {vote: trimmed_mean, column: trimmed_mean_vote}

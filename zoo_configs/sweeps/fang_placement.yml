@@ -1,4 +1,4 @@
-title: "The ensemble when attackers gather in three of its five groups"
+title: "Fang et al.: the ensemble when attackers gather in three of its five groups"
 config: fang2025
 env: CartPole-v1
 seeds: 3
