@@ -81,13 +81,24 @@ def steps_to(goal, every, config, env_id, **settings):
     return reached, model
 
 
-def scores(seed=0):
+def _score(name, env_id, goal, **overrides):
     """Three sites train with the Zoo's entry until a test reaches the goal. Then 100 other episodes are played."""
     header("entry", "goal", "steps of a site", "of the entry's", "test reward")
-    for name, env_id, goal in [("dqn", "CartPole-v1", 500), ("sac", "Pendulum-v1", -180), ("td3", "Pendulum-v1", -180)]:
-        steps, model = steps_to(goal, 256, name, env_id, n_agents=3, seed=seed)
-        reward = evaluate(model, n_episodes=100, seed=1)
-        row(f"`{name}`, {env_id}", goal, f"{steps:,}", f"{model.default_timesteps // 3:,}", f"{reward:.0f}")
+    steps, model = steps_to(goal, 256, name, env_id, n_agents=3, seed=0, **overrides)
+    reward = evaluate(model, n_episodes=100, seed=1)
+    row(f"`{name}`, {env_id}", goal, f"{steps:,}", f"{model.default_timesteps // 3:,}", f"{reward:.0f}")
+
+
+def dqn_score():
+    _score("dqn", "CartPole-v1", 500)
+
+
+def sac_score():
+    _score("sac", "Pendulum-v1", -180, policy_kwargs={"net_arch": [64, 64]})
+
+
+def td3_score():
+    _score("td3", "Pendulum-v1", -180, policy_kwargs={"net_arch": [64, 64]})
 
 
 ALONE = {"n_agents": 1, "aggregator": "fedavg", "momentum": 0.0, "server_learning_rate": 1.0}
@@ -108,9 +119,12 @@ def ppo_sites():
 
 
 def sac_sites():
-    """The entry was tuned on seeds from 100 up."""
-    _compare("federated_sac", "InvertedPendulum-v5", 950, 40, 5, {"5 sites": {}}, steps_per_site=3000)
+    """Many updates, quick targets, and short rounds that add up as in momentum SGD. Tuned on seeds from 100 up."""
+    learner = {"learning_rate": 1e-3, "policy_kwargs": {"net_arch": [64, 64]}, "batch_size": 128, "gradient_steps": 2}
+    learner |= {"tau": 0.1, "local_steps": 20, "steps_per_site": 3000}
+    variants = {"5 sites, `fedavg`": {"aggregator": "fedavg", "momentum": 0.7, "server_learning_rate": 3.5}}
+    _compare("federated_sac", "InvertedPendulum-v5", 950, 40, 5, variants, **learner)
 
 
 if __name__ == "__main__":
-    common.main(__doc__, [entries, more_entries, scores, ppo_sites, sac_sites])
+    common.main(__doc__, [entries, more_entries, dqn_score, sac_score, td3_score, ppo_sites, sac_sites])
