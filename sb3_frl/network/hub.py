@@ -28,6 +28,13 @@ _BURST, _RATE = 30.0, 5.0
 _PRESENT_SECONDS = 1.5 * protocol.POLL_SECONDS
 
 
+def _evenly_spread(result: Result, count: int) -> np.ndarray:
+    """Stand-ins for a site's returns, with their mean and deviation. The guarded step takes its errors from those."""
+    offsets = np.arange(count) - (count - 1) / 2
+    with np.errstate(over="ignore"):
+        return result.mean_return + result.return_deviation * (offsets / offsets.std() if count > 1 else offsets)
+
+
 class RefusedRequestError(Exception):
     def __init__(self, status: int, reason: str) -> None:
         self.status, self.reason = status, reason
@@ -155,7 +162,7 @@ class Hub:
         if agent in current.replies:
             raise self.reject("duplicate", 409, "this task has its result")
         arrays, count = protocol.unpack_arrays(payload, self._layout), min(result.n_episodes, self._max_episodes)
-        returns, lengths = np.full(count, result.mean_return), np.full(count, result.mean_length)
+        returns, lengths = _evenly_spread(result, count), np.full(count, result.mean_length)
         metrics = result.metrics | {key: np.full(count, mean) for key, mean in result.episode_means.items()}
         number = current.tasks[agent][0].round
         current.replies[agent] = Reply(

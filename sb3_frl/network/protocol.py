@@ -68,6 +68,7 @@ class Result(_FromSite):
     n_steps: Count
     n_episodes: Count = 0
     mean_return: Number = 0.0
+    return_deviation: Number = 0.0
     mean_length: Number = 0.0
     #: For logs: the means of those episodes' values from ``info``, and the latest losses and the like by their tags.
     episode_means: Named = {}

@@ -29,7 +29,7 @@ JOURNAL = "momentum.npy"
 
 
 class _Episodes:
-    """Holds episodes back until there are two, since the mean of one would be its return."""
+    """Holds episodes back until there are three, since the mean and deviation of fewer give each return away."""
 
     def __init__(self) -> None:
         self._returns: list[float] = []
@@ -46,9 +46,10 @@ class _Episodes:
                 self._values.setdefault(name, []).extend(values[np.isfinite(values)].tolist())
             elif math.isfinite(values):
                 latest[name] = values
-        if (count := len(self._returns)) < 2:
+        if (count := len(self._returns)) < 3:
             return {"metrics": latest}
         means = {"mean_return": math.fsum(self._returns) / count, "mean_length": math.fsum(self._lengths) / count}
+        means["return_deviation"] = statistics.pstdev(self._returns)
         ready = [key for key, values in self._values.items() if len(values) >= 2][: MOST_NAMES - len(latest)]
         episode_means = {key: statistics.fmean(self._values.pop(key)) for key in ready}
         self._returns, self._lengths = [], []

@@ -43,7 +43,8 @@ def test_the_same_bits_as_in_one_process_after_the_server_and_a_site_are_killed(
 
     Path("envs.py").write_text(ENVS)
     exec(ENVS, names := {})
-    serving = "serve envs:spaces --sites 2 --out server -s seed=0 -s n_rounds=20 -s batch_size=4 -s momentum=0.7"
+    serving = "serve envs:spaces --sites 2 --out server -s seed=0 -s n_rounds=20 -s batch_size=4 "
+    serving += "-s momentum=0.7 -s aggregator=median"  # a rule that leaves the momentum to the sites
     joining = "join server/invitations/site-0001.json --env envs:make --env-kwargs steps=30 --out own"
     with contextlib.ExitStack() as stack:
         server = running(f"{serving} --port 0")
@@ -60,7 +61,9 @@ def test_the_same_bits_as_in_one_process_after_the_server_and_a_site_are_killed(
         for process in [running(serving), running(f"{joining} --personalize")]:
             assert process.wait(240) == 0, process.stderr.read()
     envs = [lambda: names["make"](20), lambda: names["make"](30)]
-    alone = FedPG("MlpPolicy", envs, seed=0, n_rounds=20, batch_size=4, momentum=0.7, n_workers=1).learn()
+    alone = FedPG(
+        "MlpPolicy", envs, seed=0, n_rounds=20, batch_size=4, momentum=0.7, aggregator="median", n_workers=1
+    ).learn()
     for model in [FedPG.load("server/model.zip"), FedPG.load("own/model.zip"), other.result(60)]:
         assert np.array_equal(weights(model), weights(alone))
     assert list(Path("server").glob("FedPG_1/events*")) and Path("own/personal.pt").exists()

@@ -19,8 +19,9 @@ from sb3_frl.network.status import Curve
 
 CASES = {
     "compiled": lambda: small(n_agents=3, n_rounds=4, learning_rate=lambda left: 0.01 * left**2),
+    "guarded": lambda: small("Pendulum-v1", n_agents=2, batch_size=16, horizon=20, n_rounds=25),
     "general": lambda: small(n_agents=3, engine="general", momentum=0.0, normalize_observations=True, n_rounds=3),
-    "groups": lambda: small(n_groups=2, participation=0.7, batch_size=(2, 5), n_rounds=5, attack="sign_flip"),
+    "groups": lambda: small(n_groups=2, participation=0.7, batch_size=(3, 5), n_rounds=5, attack="sign_flip"),
     "server's own env": lambda: small(n_agents=3, server_step="scsg", aggregator=lambda rows: rows.mean(axis=0)),
     "PPO": lambda: federated(PPO, momentum=0.5, learning_rate=LinearSchedule(0.01, 0, 1), normalize_observations=True),
     "SAC": lambda: federated(SAC, n_agents=2, local_steps=16),
@@ -114,14 +115,25 @@ def test_a_message_that_was_not_used_leaves_no_trace_in_the_momentum(tmp_path):
         journal.add(number, np.full(2, number, "f4"))
 
 
+def test_the_server_gets_the_mean_and_deviation_of_a_sites_returns(site):
+    alone, model = small(n_agents=1, batch_size=8).learn(), small(n_agents=1, batch_size=8)
+    with serve(model, "server", port=0) as service:
+        site(service.invitations[0], "CartPole-v1")
+        model.learn()
+    true, told = (each.last_report.episodes()[0] for each in (alone, model))
+    assert (told.mean(), told.std()) == pytest.approx((true.mean(), true.std()), rel=1e-5)
+    assert sorted(told) != sorted(true)
+
+
 def test_no_single_episodes_return_is_sent(site):
-    reports, model = [], small(Guess, n_agents=1, batch_size=1, estimator="reinforce", n_rounds=4)
+    reports, model = [], small(Guess, n_agents=1, batch_size=1, estimator="reinforce", n_rounds=6)
     with serve(model, "server", port=0) as service:
         site(service.invitations[0], Guess)
         model.learn(callback=after_each_round(lambda model: reports.append(model.last_report.episodes()[0])))
-    returns, alone = [], small(Guess, n_agents=1, batch_size=1, estimator="reinforce", n_rounds=4)
+    returns, alone = [], small(Guess, n_agents=1, batch_size=1, estimator="reinforce", n_rounds=6)
     alone.learn(callback=after_each_round(lambda model: returns.extend(model.last_report.episodes()[0])))
-    assert [each.tolist() for each in reports] == [[], [np.mean(returns[:2])], [], [np.mean(returns[2:])]]
+    means = [[pytest.approx(np.mean(part))] for part in (returns[:3], returns[3:])]
+    assert [each.tolist() for each in reports] == [[], [], means[0], [], [], means[1]]
 
 
 def test_a_failing_site_is_named_and_comes_back(site, tmp_path):
