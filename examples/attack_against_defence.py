@@ -9,7 +9,7 @@ parser.add_argument("--rounds", type=int, default=60)
 rounds = parser.parse_args().rounds
 
 attacks = [None, "sign_flip", "normalized", "adaptive"]
-defences = {"fedavg": "fedavg", "median": "median", "default": ["arc", "trimmed_mean"]}
+defences = {"fedavg": "fedavg", "median": "median", "history": "history"}
 
 print(f"{'12 of 30 attack':<16}" + "".join(f"{attack or 'none':>12}" for attack in attacks))
 for name, aggregator in defences.items():

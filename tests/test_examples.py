@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 #: Each example's arguments for a small run, and something that it prints.
 EXAMPLES = {
     "quick_start.py": ([], "Test reward"),
-    "attack_against_defence.py": (["--rounds", "2"], "default"),
+    "attack_against_defence.py": (["--rounds", "2"], "history"),
     "ppo_ensemble.py": (["--steps", "1"], "certified_states_2"),
     "custom_rule_and_attack.py": (["--rounds", "2"], "shortest"),
     "reputation_rule.py": (["2"], "attackers"),

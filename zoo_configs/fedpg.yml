@@ -4,12 +4,12 @@ default: &default
   policy: MlpPolicy
   n_timesteps: !!float 2e7
 
-# A small network is five times as fast, and nearly as reliable (see the sweep `tuned`).
+# A smaller network is faster, and nearly as reliable.
 CartPole-v1:
   <<: *default
   policy_kwargs: "dict(net_arch=[16, 16], activation_fn=nn.ReLU)"
 
-# The defaults, for as long as they need under attack (see the sweep `defaults_lander`).
+# The defaults, for as long as they need under attack.
 LunarLander-v3:
   <<: *default
   engine: compiled

@@ -26,7 +26,9 @@ __all__ = ["Context", "Outcome", "PreAggregator", "Rule", "aggregate", "register
 #: A name, a class, an instance or a plain function; or a list of pre-aggregators and a rule.
 Aggregator = str | Callable[..., object] | Sequence[str | Callable[..., object]]
 
-DEFAULT_AGGREGATOR = ("arc", "trimmed_mean")
+DEFAULT_AGGREGATOR = "history"
+#: The best defence for a single round, of which nothing can be remembered.
+MEMORYLESS_AGGREGATOR = ("arc", "trimmed_mean")
 
 AGGREGATORS: Registry[Rule | PreAggregator] = Registry(
     "aggregator",
@@ -87,7 +89,7 @@ def _vector(label: str, value: ArrayLike | None, size: int) -> np.ndarray | None
 
 def aggregate(
     updates: ArrayLike,
-    name: Aggregator = DEFAULT_AGGREGATOR,
+    name: Aggregator = MEMORYLESS_AGGREGATOR,
     *,
     seed: int = 0,
     previous: ArrayLike | None = None,

@@ -158,6 +158,8 @@ class Outcome(NamedTuple):
     weights: np.ndarray | None = None
     #: What the stage gets as ``context.state`` in the next round. None keeps the old state.
     state: Mapping[str, np.ndarray] | None = None
+    #: From a rule: the share of a full step that the server takes. Adam's steps do not shrink with the update.
+    step: float = 1.0
 
 
 class Rule:

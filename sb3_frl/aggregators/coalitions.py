@@ -1,45 +1,108 @@
-"""Weights that leave a coalition out, from what is known of n agents' histories.
+"""Weights from 0 to 1 that leave a coalition out, from what is known of n agents' histories.
 
-Along a unit direction u in the space of agents, with mean 0, the weights 1 + n x median(u) x u turn the mean into the
-median, and change nothing along any direction at right angles to it (after Lai, Rao and Vempala, 2016).
+For positions y with mean 0, the weights 1 + y x median(y) / variance(y) turn the mean into the median, and change
+nothing along any direction at right angles (after Lai, Rao and Vempala, 2016). An honest site that differs looks the
+same, and gets worse once it is left out. So that is done only where the mean is far from the median, and only in
+part to a few agents.
 """
+
+import math
 
 import numpy as np
 
 from sb3_frl import geometry
 
-#: Between these multiples of the median eigenvalue, a direction goes from the mean to the median.
-_USUAL, _UNUSUAL = 1.5, 2.5
-#: Between these multiples of the median weight, an agent goes from being left out to counting in full.
-_OUT, _IN = 0.25, 0.75
+#: Each pair is a ramp: nothing is done up to the first value, and all from the second on.
+#: An eigenvalue over the typical one.
+_UNUSUAL = 1.5, 2.5
+#: The distance from the mean to the median, for 30 agents: over the spread of the scores, over that of the positions,
+#: and over that of the positions with their noise.
+_OPPOSED, _PULLED, _BLATANT = (0.3, 0.6), (0.1, 0.3), (0.8, 1.3)
+#: The share of all agents that a test leaves out, and their number, by scores and by products. Fewer are no coalition.
+_SHARE, _FEW_OPPOSING, _FEW_DIFFERING = (0.11, 0.17), (1.0, 1.6), (2.5, 3.5)
+#: The share of an agent's deviations that is left after clipping.
+_UNCLIPPED = 0.15, 0.35
+#: A weight over the median weight.
+_COUNTED = 0.25, 0.75
+#: What a few agents keep of their weight if they oppose the course.
+_KEPT_BY_FEW = 0.3
 
 
 def _ramp(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.minimum(np.maximum((values - low) / (high - low), 0), 1)
 
 
-def _sharpened(weights: np.ndarray) -> np.ndarray:
-    return _ramp(weights / max(geometry.middle(weights), 1.0), _OUT, _IN)
+def _step(value: float, low: float, high: float) -> float:
+    return min(max((value - low) / (high - low), 0.0), 1.0)
+
+
+def _tilted(tilt: np.ndarray, pull: float, ramp: tuple[float, float]) -> np.ndarray:
+    """The weights 1 + tilt, as far as the pull calls for. Fewer agents show more pull by chance."""
+    if not (share := _step(pull * min(len(tilt) / 30, 1) ** 0.5, *ramp)):
+        return np.ones(len(tilt))
+    weights = 1 + share * tilt
+    return _ramp(weights / max(geometry.middle(weights), 1.0), *_COUNTED)
+
+
+def _sparing_few(weights: np.ndarray, kept: float, counts: tuple[float, float]) -> np.ndarray:
+    n = len(weights)
+    low, high = (max(count, share * n) for count, share in zip(counts, _SHARE, strict=True))
+    return 1 - (1 - weights) * (1 - kept * (1 - _step(n - weights.sum(), low, high)))
 
 
 def weights_by_score(scores: np.ndarray) -> np.ndarray:
-    """From 0 to 1, given one number for each agent."""
+    """Given one number for each agent."""
     offsets = scores - scores.sum() / len(scores)
     variance = geometry.dot(offsets, offsets) / len(scores)
     if not variance > 1e-12:
         return np.ones(len(scores))
-    return _sharpened(1 + offsets * (geometry.middle(offsets) / variance))
+    median = geometry.middle(offsets)
+    pull = abs(median) / (geometry.middle(np.abs(offsets - median)) + 1e-30)
+    return _sparing_few(_tilted(offsets * (median / variance), pull, _OPPOSED), _KEPT_BY_FEW, _FEW_OPPOSING)
 
 
 def weights_by_products(products: np.ndarray) -> np.ndarray:
-    """From 0 to 1, given the (n, n) inner products of the agents' histories."""
+    """Given the (n, n) inner products of the agents' histories."""
     n, own = len(products), products.diagonal()
+    typical = geometry.middle(own)
     # A coalition could otherwise hide what it shares by leaving out the noise that honest agents have.
-    products = products + np.diag(np.maximum(geometry.middle(own) - own, 0))
+    products = products + np.diag(np.maximum(typical - own, 0))
     means = products.sum(axis=0) / n
     values, directions = geometry.eigen(products - means - means[:, None] + means.sum() / n)
-    level = max(values[n // 2], 1e-6 * values[-1])
-    if not level > 0:
+    level = max(values[n // 2], 0.7 * typical, 1e-6 * values[-1])
+    if not (level > 0 and (unusual := values > _UNUSUAL[0] * level).any()):
         return np.ones(n)
-    medians = geometry.median(np.ascontiguousarray(directions)) * _ramp(values / level, _USUAL, _UNUSUAL)
-    return _sharpened(1 + n * (directions * medians).sum(axis=1))
+    # In this unit, the noise has a variance of 1 along each direction.
+    variances = values[unusual] / level
+    positions = np.ascontiguousarray(directions[:, unusual] * np.sqrt(n * variances))
+    median = geometry.median(positions)
+    distance, spread = geometry.norm(median), geometry.middle(geometry.distances_to(positions, median))
+    tilt = (positions * (median / variances * _ramp(variances, *_UNUSUAL))).sum(axis=1)
+    coalition = _sparing_few(_tilted(tilt, distance / (spread + 1e-30), _PULLED), 1.0, _FEW_DIFFERING)
+    return np.minimum(coalition, _tilted(tilt, distance / math.hypot(1, spread), _BLATANT))
+
+
+def weights_by_length(unclipped: np.ndarray) -> np.ndarray:
+    """Given the share of each agent's deviations that clipping has lately left."""
+    return _ramp(unclipped, *_UNCLIPPED)
+
+
+def weights_of_originals(products: np.ndarray) -> np.ndarray:
+    """An agent loses half of its weight for each other one that shares its noise. A copy and its victim count as one.
+
+    Where rows have few dimensions, they correlate by chance, as often below 0 as above. With m the usual size of an
+    agent's correlations, the ramp starts at 1 - min((1 - m)^5, 1/2) and ends halfway to 1.
+    """
+    n, lengths = len(products), np.sqrt(np.maximum(products.diagonal(), 1e-300))
+    correlations = products / lengths / lengths[:, None]
+    np.fill_diagonal(correlations, 0)
+    if (nearest := correlations.max(axis=1)).max() <= 0.5:
+        return np.ones(n)
+    # Attackers who send pure noise correlate with nobody, and are in most pairs: the median alone would be near 0.
+    opposed = -np.sort(correlations, axis=1)[:, n // 6]
+    usual = np.maximum(geometry.middle(np.abs(correlations[correlations != 0])), opposed)
+    gaps = np.minimum((1 - np.minimum(usual, 1)) ** 5, 0.5)
+    if 2 * np.count_nonzero(nearest > 1 - gaps) >= n:  # to leave out a majority takes more than a likeness
+        gaps = np.minimum(gaps, 0.1)
+    copies = (1 - _ramp((1 - correlations) / np.maximum(gaps, 1e-5)[:, None], 0.5, 1)).sum(axis=1)
+    return np.maximum(1 - copies * (gaps > 1e-5) / 2, 0)

@@ -3,150 +3,83 @@
 One round cannot show that, and twenty can. Axes: N agents in the group, n rows, d parameters.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple, TypeVar
 
 import numpy as np
+from pydantic import Field
 
 from sb3_frl import geometry
-from sb3_frl.aggregators.base import Context, Outcome, Rule
-from sb3_frl.aggregators.centres import clipping_factors
-from sb3_frl.aggregators.coalitions import weights_by_products, weights_by_score
+from sb3_frl.aggregators.base import Context, Outcome, Rule, State
+from sb3_frl.aggregators.evidence import Deviations, Evidence, shortened, weigh
 from sb3_frl.aggregators.whitening import Whitening
-from sb3_frl.kernels.jit import kernel
 from sb3_frl.registry import options
 
-#: The clipping radii over the median lengths: of the scaled deviations, and of the whitened ones.
-_CLIP = (2.0, 1.3)
-#: The shares that a round keeps: of the products, of the trails and scores, and of the course.
-_PRODUCTS_KEPT, _TRAILS_KEPT, _COURSE_KEPT = 0.95, 0.98, 0.8
-#: With rare rewards, most rows are zero. Lengths and momentum then keep up to this share in a round.
-_SILENCE_KEPT = 0.9
+#: The share of the course that a round keeps, and the most momentum that rare rewards call for.
+_COURSE_KEPT, _MOST_MOMENTUM = 0.8, 0.9
+#: The first rounds, which say too little about who is lying for more than this share of a step.
+_WATCHED, _WATCHFUL_STEP = 4, 0.02
 #: The most rounds to wait at the start until this share of the agents has sent anything but zero.
 _PATIENCE, _QUORUM = 6, 0.9
-#: The most agents that are compared with each other, so that the cost grows with N and not with its square.
-COMMITTEE = 128
+#: The squared length of the result over that of its noise, from which a step is taken in full.
+_CLEAR = 3.0
+#: The most rows of one round that the metric is fitted to.
+_SAMPLE = 32
 
 
-class _Memory(NamedTuple):
-    #: (d,) and (N, d): the momentum of the rounds' medians, and of each agent's clipped deviation from them.
+class _Momentum(NamedTuple):
+    #: (d,) and (N, d): that of the rounds' medians, and of each agent's clipped deviation from them.
     centre: np.ndarray
     deviations: np.ndarray
-    #: (N, committee): a running sum of the inner products of scaled deviations, which shows who moves together.
-    products: np.ndarray
-    #: (N, d) float32: a running sum of whitened deviations, which shows who pushes steadily.
-    trails: np.ndarray
-    #: (d,): a running mean of the results. (2, N): running sums of the deviations along it, scaled and whitened.
+    #: (N,): the whitened length that each of those deviations would have if it were all noise.
+    noise: np.ndarray
+    #: (d,): a running mean of the results.
     course: np.ndarray
-    scores: np.ndarray
-    #: (2, N): the lengths of each agent's last deviation, scaled and whitened. They fade while it sends zeros.
-    lengths: np.ndarray
-    #: (N,): who has ever sent anything but zero.
-    heard: np.ndarray
-    #: (N,): the order in which the agents are dealt to committees.
-    order: np.ndarray
-    #: The rounds in which there was anything to learn from.
-    n_rounds: np.ndarray
 
-    @classmethod
-    def empty(cls, n: int, d: int, context: Context) -> "_Memory":
-        return cls(
-            centre=np.zeros(d),
-            deviations=np.zeros((n, d)),
-            products=np.zeros((n, min(n, COMMITTEE))),
-            trails=np.zeros((n, d), np.float32),
-            course=np.zeros(d),
-            scores=np.zeros((2, n)),
-            lengths=np.zeros((2, n)),
-            heard=np.zeros(n, bool),
-            order=np.arange(n) if n <= COMMITTEE else context.rng.permutation(n),
-            n_rounds=np.zeros(()),
-        )
+    def faded(self, beta: float) -> "_Momentum":
+        return _Momentum(beta * self.centre, beta * self.deviations, beta * self.noise, self.course)
+
+    def advanced(self, now: Deviations, beta: float) -> "_Momentum":
+        factors, noise = (1 - beta) * now.unit * now.factors, beta * self.noise
+        noise[now.places] = np.hypot(noise[now.places], factors * now.sizes[1])
+        deviations = now.blended(self.deviations, beta, now.scaled, factors, now.metric.scales)
+        return _Momentum(beta * self.centre + (1 - beta) * now.median, deviations, noise, self.course)
 
 
-@kernel
-def _blend(old: Any, kept: float, rows: Any, sources: Any, factors: Any, columns: Any, out: Any) -> None:
-    """out[i] = kept x old[i] + factors[r] x columns x rows[r], where r = sources[i]; without the last if r < 0."""
-    for i in range(len(old)):
-        row, factor = rows[max(sources[i], 0)], factors[sources[i]] if sources[i] >= 0 else 0.0
-        before, after = old[i], out[i]
-        for j in range(len(after)):
-            after[j] = kept * before[j] + factor * columns[j] * row[j]
+_Part = TypeVar("_Part", Evidence, _Momentum, Whitening)
 
 
-class _Round:
-    """One round's rows, as deviations from their median in a unit that suits float32, and how far each is clipped."""
-
-    def __init__(self, rows: np.ndarray, context: Context, metric: Whitening, lengths: np.ndarray) -> None:
-        members, self.metric = context.members, metric
-        #: (n,): each row's place in the group. (N,): each agent's row, or -1.
-        self.places, self.sources = np.searchsorted(members, context.agents), np.full(len(members), -1)
-        self.sources[self.places] = np.arange(len(rows))
-        #: A row that stands in for an absent agent is no evidence of anything.
-        self.fresh = context.ages == 0
-        self.silent = context.norms == 0
-
-        self.median = geometry.median(rows)
-        self.unit = max(geometry.middle(context.norms) or geometry.middle(lengths[0]) or 1.0, 1e-290)
-        self.scaled = metric.scaled(rows, self.median, self.unit)
-        self.white = metric.whitened(self.scaled)
-
-        sizes, self.lengths = (
-            np.array([geometry.norms(self.scaled), geometry.norms(self.white)]),
-            _SILENCE_KEPT * lengths,
-        )
-        latest = np.maximum(sizes * self.unit, self.lengths[:, self.places] * self.silent)
-        self.lengths[:, self.places] = latest
-        radii = [clip * geometry.middle(each) / self.unit for clip, each in zip(_CLIP, latest, strict=True)]
-        self.factors = np.minimum(*map(clipping_factors, sizes, radii))
-        #: (2, n): what turns a scaled and a whitened row into evidence, of length 1 at most.
-        self.gains = self.factors * self.fresh / np.maximum(radii, 1e-20)[:, None]
-        self.has_news = bool(radii[0] > 0 or self.median.any())
-
-    def blended(
-        self, old: np.ndarray, kept: float, rows: np.ndarray, factors: np.ndarray, columns: np.ndarray
-    ) -> np.ndarray:
-        out = np.empty_like(old)
-        _blend(old, kept, rows, self.sources, factors, columns, out)
-        return out
-
-    def scores(self, course: np.ndarray) -> np.ndarray:
-        """(2, n): each clipped row's standardised inner product with the course, scaled and whitened."""
-        scaled = self.metric.scaled(course[None], np.zeros_like(course), geometry.norm(course) or 1.0)
-        both = np.concatenate([scaled, self.metric.whitened(self.metric.whitened(scaled))])
-        along = geometry.inner_products(both, self.scaled) * self.gains[0]
-        along -= along.mean(axis=1, keepdims=True)
-        return (
-            along * self.fresh / np.maximum(along.std(axis=1, keepdims=True), 1e-6 * geometry.norm(scaled[0]) + 1e-300)
-        )
+def _read(cls: type[_Part], state: State) -> _Part:
+    return cls(*map(state.__getitem__, cls._fields))
 
 
-def _remember(old: _Memory, now: _Round, beta: float) -> tuple[_Memory, np.ndarray]:
-    """The memory with this round's rows in it, and (N,) weights: for each agent, the least that any test gives it."""
-    trails = now.blended(old.trails, _TRAILS_KEPT, now.white, now.gains[1], np.ones(len(old.centre)))
-    products, scores, weights = _PRODUCTS_KEPT * old.products, _TRAILS_KEPT * old.scores, np.zeros(len(old.order))
-    scores[:, now.places] += now.scores(old.course)
-    for committee in np.array_split(old.order, -(-len(old.order) // COMMITTEE)):
-        if len(seats := np.flatnonzero(now.sources[committee] >= 0)):
-            present = committee[seats]
-            own, pairs = now.sources[present], np.ix_(present, seats)
-            products[pairs] += geometry.inner_products(now.scaled[own]) * np.outer(*[now.gains[0, own]] * 2)
-            tests = [
-                weights_by_products(products[pairs]),
-                weights_by_products(geometry.inner_products(trails[present])),
-            ]
-            weights[present] = np.min([*tests, *map(weights_by_score, scores[:, present])], axis=0)
-    factors = (1 - beta) * now.unit * now.factors
-    new = old._replace(
-        centre=beta * old.centre + (1 - beta) * now.median,
-        deviations=now.blended(old.deviations, beta, now.scaled, factors, now.metric.scales),
-        products=products,
-        trails=trails,
-        scores=scores,
-        lengths=now.lengths,
-        heard=old.heard | ((now.sources >= 0) & ~now.silent[now.sources]),
-        n_rounds=np.asarray(old.n_rounds + now.has_news),
-    )
-    return new, weights if weights.any() else 1.0 * (now.sources >= 0)
+def _state(known: Evidence, momentum: _Momentum, metric: Whitening) -> State:
+    return known._asdict() | momentum._asdict() | metric._asdict()
+
+
+def _beta(context: Context, now: Deviations, n_rounds: float) -> float:
+    """It spans the time between rare rewards, and starts as a plain mean."""
+    if not context.momentum:
+        return 0.0
+    return min(max(context.momentum, min(1 - now.activity, _MOST_MOMENTUM)), 1 - 1 / max(n_rounds, 1))
+
+
+def _refitted(now: Deviations, old: _Momentum, new: _Momentum, weights: np.ndarray, context: Context) -> Whitening:
+    """The axes follow how rows change from round to round, so that a steady push does not pass for usual spread."""
+    sample = np.flatnonzero(weights)
+    if len(sample) > _SAMPLE:
+        sample = context.rng.choice(sample, _SAMPLE, replace=False)
+    places, gains = now.places[sample], now.gains[1, sample]
+    changes = geometry.scaled(now.scaled[sample], gains)
+    before = now.metric.scaled(old.deviations[places], np.zeros_like(old.centre), now.unit)
+    changes -= geometry.scaled(before, gains / np.maximum(now.factors[sample], 1e-30) * ~now.silent[sample])
+    return now.metric.refitted(changes, weights[sample], geometry.median(np.abs(new.deviations[places])))
+
+
+def _clarity(length: float, shares: np.ndarray, noise: np.ndarray) -> float:
+    """From 0 to 1, as the result's squared length goes from that of its noise to `_CLEAR` times as much."""
+    # Deviations are from the rows' own centre, so they are shorter than the noise.
+    expected = geometry.norm(shares * noise) / np.sqrt(max(1 - geometry.dot(shares, shares), 1e-9))
+    return 1.0 if length >= np.sqrt(_CLEAR) * expected else max((length / expected) ** 2 - 1, 0) / (_CLEAR - 1)
 
 
 @options
@@ -155,41 +88,53 @@ class History(Rule):
 
     With C the momentum of the coordinate-wise medians and D_i that of agent i's clipped deviations from them, it is
     C + the weighted mean of D, shortened to at most the median length of D. Whatever the weights, a minority therefore
-    cannot move it further from the honest agents' mean than twice the diagonal of the box around their updates.
+    cannot move it further from the honest agents' mean than four times the diagonal of the box around their updates.
 
     :param precondition: Return policy gradients whitened. Steps along the few directions in which agents disagree
         most are then shorter, which is where noise and hidden shifts are, and learning is faster along all others.
+    :param least_step: The share of a step that the server takes if the result is no longer than its own noise.
+        It is up to 70% less if agents often send zero.
     """
 
     precondition: bool = True
+    least_step: Annotated[float, Field(gt=0, le=1)] = 0.5
 
     keeps_momentum = True
     may_wait = True
 
     def __call__(self, rows: np.ndarray, context: Context) -> Outcome:
-        (n, d), state, beta = rows.shape, context.state, context.momentum
+        (n, d), state = rows.shape, context.state
         if state:
-            old, metric = _Memory(*map(state.__getitem__, _Memory._fields)), Whitening.of(state)
+            known, old, metric = _read(Evidence, state), _read(_Momentum, state), _read(Whitening, state)
         else:
-            old, metric = _Memory.empty(len(context.members), d, context), Whitening.plain(d)
-        now = _Round(rows, context, metric, old.lengths)
-        if beta:  # it spans the time between rare rewards, and starts as a plain mean
-            beta = max(beta, min(np.count_nonzero(now.silent) / n, _SILENCE_KEPT))
-            beta = min(beta, 1 - 1 / max(float(old.n_rounds) + now.has_news, 1))
-        new, weights = _remember(old, now, beta)
+            size = len(context.members)
+            known, metric = Evidence.empty(size, d, context), Whitening.plain(d)
+            old = _Momentum(np.zeros(d), np.zeros((size, d)), np.zeros(size), np.zeros(d))
+        if not context.norms.any():  # as in most rounds of a solved task: nothing to weigh, and no step to take
+            known = known.faded(np.searchsorted(context.members, context.agents), True, context.round)
+            new = old.faded(_MOST_MOMENTUM if context.momentum else 0.0)
+            return Outcome(np.zeros(d), np.full(n, float(known.n_rounds > _PATIENCE)), _state(known, new, metric))
+        now = Deviations(rows, context, metric, known)
+        known, weights, volumes = weigh(known, now, old.course)
+        new = old.advanced(now, _beta(context, now, float(known.n_rounds)))
 
-        shift = geometry.weighted_sum(weights / weights.sum(), new.deviations)
-        reach, length = geometry.middle(geometry.norms(new.deviations)[now.places]), geometry.norm(shift)
-        result = new.centre + (shift if length <= reach else shift * (reach / length))
-        update = metric.applied(result) if self.precondition and context.are_gradients else result
-        weights = weights[now.places]
+        shares, weights = weights * volumes / geometry.dot(weights, volumes), weights[now.places]
+        reach = geometry.middle(geometry.norms(new.deviations)[now.places])
+        result = new.centre + shortened(geometry.weighted_sum(shares, new.deviations), reach)
+        white = metric.applied(result)
+        update = white if self.precondition and context.are_gradients else result
 
+        step = 1.0
         if not context.is_probe:
+            least = self.least_step * max(now.activity, 0.3)
+            step = least + (1 - least) * _clarity(geometry.norm(white / metric.scales), shares, new.noise)
+            metric = _refitted(now, old, new, weights, context)
             new = new._replace(course=_COURSE_KEPT * old.course + (1 - _COURSE_KEPT) * result)
-            spread = geometry.median(np.abs(new.deviations[now.places]))
-            metric = metric.refitted(geometry.scaled(now.scaled, now.gains[1]), weights, spread)
         # Adam turns any update into a full step, and one bad step can reach a policy that never sees a reward again.
-        heard = np.count_nonzero(new.heard[now.places]) >= _QUORUM * n
-        if not update.any() or (context.momentum and new.n_rounds < _PATIENCE and not heard):
+        heard = np.count_nonzero(known.silence[now.places] < 1) >= _QUORUM * n
+        is_cautious = context.are_gradients and context.momentum
+        if is_cautious and known.n_rounds <= _WATCHED:
+            step *= _WATCHFUL_STEP
+        if not update.any() or (is_cautious and known.n_rounds <= _PATIENCE and not heard):
             update, weights = np.zeros(d), np.zeros(n)
-        return Outcome(update, weights, new._asdict() | metric._asdict())
+        return Outcome(update, weights, _state(known, new, metric), float(step))

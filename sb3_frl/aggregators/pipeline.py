@@ -2,6 +2,7 @@
 
 import copy
 import math
+import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,12 @@ class Aggregate(NamedTuple):
     states: Sequence[State]
     #: How much each row counted through all stages, if that was asked for and they can say.
     shares: np.ndarray | None = None
+    #: As `Outcome.step`.
+    step: float = 1.0
+
+    @property
+    def uses_any_row(self) -> bool:
+        return self.weights is None or bool(self.weights.any())
 
 
 @options
@@ -68,7 +75,7 @@ def _call_guarded(stage: Stage, rows: np.ndarray, context: Context) -> Outcome:
     name, (n, d) = "The aggregator" if isinstance(stage, FunctionRule) else type(stage).__name__, rows.shape
     context.state = {key: value.copy() for key, value in context.state.items()}
     result = stage(rows.copy(), context)
-    update, weights, state = result if isinstance(result, Outcome) else Outcome(result)
+    update, weights, state, step = result if isinstance(result, Outcome) else Outcome(result)
     update, wanted = (
         np.array(update, np.float64, order="C"),
         (d,) if isinstance(stage, Rule) else (stage.rows_out(n), d),
@@ -78,11 +85,13 @@ def _call_guarded(stage: Stage, rows: np.ndarray, context: Context) -> Outcome:
         raise ValueError(f"{name} must return {advice} of shape {wanted}, not shape {update.shape}")
     if weights is not None and (weights := np.array(weights, np.float64)).shape != (n,):
         raise ValueError(f"{name} must return one weight for each of its {n} rows, not shape {weights.shape}")
+    if not (isinstance(step, numbers.Real) and 0 <= float(step) <= 1):
+        raise ValueError(f"{name}'s step must be a number from 0 to 1, not {step!r}")
     state = context.state if state is None else state
     arrays = {key: np.array(value) for key, value in state.items()} if isinstance(state, dict) else None
     if arrays is None or not all(isinstance(k, str) and array.dtype.kind in "biuf" for k, array in arrays.items()):
         raise ValueError(f"{name}'s state must be a dict from names to arrays of numbers, so that it can be saved")
-    return Outcome(update, weights, arrays)
+    return Outcome(update, weights, arrays, float(step))
 
 
 class Pipeline:
@@ -156,13 +165,13 @@ class Pipeline:
             else:
                 own = copy.deepcopy(stage) if probe and not isinstance(stage, FunctionRule) else stage
                 result = _call_guarded(own, rows, context)
-            rows, weights, state = result if isinstance(result, Outcome) else (result, None, None)
+            rows, weights, state, step = result if isinstance(result, Outcome) else Outcome(result)
             norms, places = None, places if len(rows) == n else None
             if state is not None:
                 states[index] = dict(state)
         shares = self._shares(contexts, rows, weights) if explain else None
         weights = weights if self._keeps_identity else None
-        return Aggregate(rows, sound, _for_all_rows(weights, sound), states, _for_all_rows(shares, sound))
+        return Aggregate(rows, sound, _for_all_rows(weights, sound), states, _for_all_rows(shares, sound), step)
 
     def _shares(self, contexts: Sequence[Context], update: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
         """Follow the rule's weights back through the stages, to the rows that the agents sent."""

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_frl import geometry
-from sb3_frl.aggregators.base import State
 from sb3_frl.kernels.jit import kernel
 
-#: The most axes, and the most rows of one round that they are fitted to.
-N_AXES, _SAMPLE = 16, 32
+#: The most axes.
+N_AXES = 16
 #: The share of the scales and of the covariance that a round keeps.
 _KEPT = 0.8
 #: The least scale, as a share of the mean one.
@@ -44,10 +43,6 @@ class Whitening(NamedTuple):
     def plain(cls, d: int) -> "Whitening":
         return cls(np.ones(d), np.zeros((0, d), np.float32), np.zeros(0), np.zeros(0))
 
-    @classmethod
-    def of(cls, state: State) -> "Whitening":
-        return cls(*(state[name] for name in cls._fields))
-
     def scaled(self, rows: np.ndarray, centre: np.ndarray, unit: float) -> np.ndarray:
         """(rows - centre) / (scales x unit), in float32."""
         out = np.empty(rows.shape, np.float32)
@@ -68,17 +63,16 @@ class Whitening(NamedTuple):
     def refitted(self, scaled: np.ndarray, weights: np.ndarray, spread: np.ndarray) -> "Whitening":
         """The next round's metric. Clipping and medians bound what a minority can do to it.
 
-        :param scaled: This round's clipped rows, as a multiple of the clipping radius.
+        :param scaled: Some of this round's clipped rows, as a multiple of the clipping radius.
         :param weights: From 0 to 1: how much each row shapes the axes.
         :param spread: (d,): the typical deviation in each coordinate, in any unit.
         """
         if not spread.any():
             return self
         scales = _KEPT * self.scales + (1 - _KEPT) * (spread / spread.mean() + _FLOOR)
-        sample = slice(None, None, -(-len(scaled) // _SAMPLE))
-        shares = (1 - _KEPT) * weights[sample] / len(weights[sample])
+        shares = (1 - _KEPT) * weights / len(weights)
         factors = np.sqrt(np.concatenate([_KEPT * self.variances, shares]))
-        stack = geometry.scaled(np.concatenate([self.axes, scaled[sample]]), factors)
+        stack = geometry.scaled(np.concatenate([self.axes, scaled]), factors)
         stack *= (self.scales / scales).astype(np.float32)
         values, vectors = geometry.eigen(geometry.inner_products(stack))
         rank = int(np.count_nonzero(values > 1e-5 * values[-1]))

@@ -20,7 +20,8 @@ class FedPG(FederatedAlgorithm):
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or an ``ActorCriticPolicy`` class.
     :param env: An id, a factory, a Gymnasium env, a ``VecEnv``, or a list with one id, factory or env per agent.
-    :param learning_rate: The server's rate, or a schedule. By default 0.01 / (1 + round / 20), and at least 3e-4.
+    :param learning_rate: The server's rate, or a schedule. By default 0.02 / (1 + round / 40) with ``history``,
+        less for layers wider than 32, and 0.01 / (1 + round / 20) with any other rule.
     :param batch_size: Episodes per agent and round, or (least, most) to draw it each round.
     :param horizon: The most steps of an episode, besides the env's own time limit.
     :param n_agents: Agents in all: 30, or the number of envs in a list, or in a VecEnv whose envs differ.

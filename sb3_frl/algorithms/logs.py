@@ -73,8 +73,8 @@ def warn_of_trouble(report: RoundReport, server: Server, warm_up_rounds: int) ->
         elif group.round + 1 == warm_up_rounds + _STALLED_ROUNDS and not server.groups[group.group].has_moved:
             warnings.warn(
                 f"The aggregate has been zero in all {group.round + 1} rounds, so nothing is being learned. With "
-                "sparse rewards most agents see no difference between episodes and send zero: raise batch_size, "
-                "shape the reward, or lower max_byzantine",
+                "sparse rewards most agents see no difference between episodes and send zero: raise batch_size "
+                "or shape the reward",
                 stacklevel=2,
             )
 

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_frl.federation.placement import deal
+from sb3_frl.methods.policy_gradient import POLICIES, has_default_layers
 from sb3_frl.settings import DEFAULT_AGENTS
 from sb3_frl.storage import codec
 
@@ -14,9 +15,12 @@ from sb3_frl.storage import codec
 def upgrade_settings(data: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     if data["format_version"] > 1:
         return dict(settings)
-    unused = {"n_byzantine": None, "placement": "random"} if settings.get("attack") is None else {}
+    changed: dict[str, Any] = {"n_byzantine": None, "placement": "random"} if settings.get("attack") is None else {}
     n_agents = settings.get("n_agents") or DEFAULT_AGENTS
-    return {**settings, **unused, "n_agents": n_agents, "normalize_observations": False}
+    arguments = settings.get("policy_kwargs") or {}
+    if data["kind"] == "FedPG" and has_default_layers(POLICIES.get(settings["policy"], settings["policy"]), arguments):
+        changed["policy_kwargs"] = {**arguments, "net_arch": [64, 64]}
+    return {**settings, **changed, "n_agents": n_agents, "normalize_observations": False}
 
 
 def _fixed_statistics(saved: list[list[np.ndarray]], space: spaces.Space, options: Any) -> dict[str, Any] | None:

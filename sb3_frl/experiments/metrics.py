@@ -82,6 +82,15 @@ class MeanSite(Metric):
 
 
 @options
+class HonestSites(Metric):
+    """The mean of the honest agents' test rewards, each in its own env."""
+
+    def __call__(self, model: FederatedAlgorithm, context: RunContext) -> float | None:
+        rewards = np.delete(_site_rewards(model, context), model.byzantine)
+        return rewards.mean() if len(rewards) else None
+
+
+@options
 class AttackSuccess(Metric):
     """The share of test states in which the backdoor's trigger brings about its target.
 
@@ -190,6 +199,7 @@ METRICS: Registry[Metric] = Registry(
     {
         "worst_site": WorstSite,
         "mean_site": MeanSite,
+        "honest_sites": HonestSites,
         "attack_success": AttackSuccess,
         "detection_precision": DetectionPrecision,
         "detection_recall": DetectionRecall,

@@ -60,7 +60,7 @@ class Group:
         self.has_moved = False
 
     def seat(self, agent: int) -> None:
-        """Forget whoever had this id, or add the ids up to it. The rule starts afresh: its state is its own affair."""
+        """Forget whoever had this id, or add the ids up to it. The rule and the fallback start afresh."""
         agents = self.agents if agent in self.agents else np.arange(agent + 1)
         self.pipeline.check(n := len(agents))
         stay = np.flatnonzero(self.agents != agent)
@@ -73,6 +73,7 @@ class Group:
                 getattr(new, name)[stay] = getattr(old, name)[stay]
         self.agents, self.records, self.trust, self.statistics = agents, records, trust, statistics
         self.places, self.rule_states = {agent: place for place, agent in enumerate(agents.tolist())}, []
+        self.fallback = Fallback(agents)
 
     def broadcast(self, seed: int) -> Broadcast:
         workload, agents = self._workload, self.agents

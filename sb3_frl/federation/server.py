@@ -192,8 +192,7 @@ class Server:
         for inbox, player, target, aggregate, note in zip(inboxes, players, targets, aggregates, notes, strict=True):
             step, group = StepReport(), self.groups[inbox.broadcast.group]
             if len(inbox.places):
-                update = aggregate.update if aggregate.weights is None or aggregate.weights.any() else None
-                step = self.step(group.learner, update, inbox.broadcast, agent, target.round.key)
+                step = self.step(group.learner, aggregate, inbox.broadcast, agent, target.round.key)
                 step.went_back = self.step.falls_back and group.fallback.review(inbox, group.learner)
             step.n_steps += player.n_steps
             reports.append(self._take_note(inbox, target, aggregate, step, note))

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from sb3_frl import rng
+from sb3_frl.aggregators.pipeline import Aggregate
 from sb3_frl.attacks.base import Replica
 from sb3_frl.federation.messages import Broadcast
 from sb3_frl.registry import Registry, options
@@ -26,8 +27,8 @@ class Learner(Protocol):
 
     def set_scaling(self, scaling: np.ndarray, n_rounds: float) -> None: ...
 
-    def ascend(self, direction: np.ndarray, broadcast: Broadcast) -> bool:
-        """Take one step at this round's rate. If it would make anything non-finite, change nothing and return False."""
+    def ascend(self, direction: np.ndarray, broadcast: Broadcast, share: float = 1.0) -> bool:
+        """Step at a share of this round's rate. If anything would not be finite, change nothing and return False."""
 
     def replica(self, broadcast: Broadcast) -> Replica: ...
 
@@ -77,12 +78,11 @@ class Plain:
     falls_back: ClassVar[bool] = False
 
     def __call__(
-        self, learner: Learner, aggregate: np.ndarray | None, broadcast: Broadcast, server: ServerAgent, key: int
+        self, learner: Learner, aggregate: Aggregate, broadcast: Broadcast, server: ServerAgent, key: int
     ) -> StepReport:
-        """`aggregate` is None if no row survived."""
         report = StepReport()
-        if aggregate is not None:
-            report.count(learner.ascend(aggregate, broadcast))
+        if aggregate.uses_any_row:
+            report.count(learner.ascend(aggregate.update, broadcast, aggregate.step))
         return report
 
 
@@ -98,7 +98,7 @@ class Scsg(Plain):
     """A geometric number of steps along g(current) - g_weighted(start) + aggregate (Fan et al., 2021).
 
     :param batch_size: b, the episodes that the server plays for each step.
-    :param ratio: Importance ratios for each ``"step"``, as in Fan's code, or for each ``"episode"``, as on the slides.
+    :param ratio: Importance ratios for each ``"step"``, as in Fan's code, or for each whole ``"episode"``.
     :param max_drift: Stop, before stepping, once the mean per-step ratio is further than this from 1.
     """
 
@@ -112,20 +112,20 @@ class Scsg(Plain):
         return int(rng.generator(key).geometric(self.batch_size / (broadcast.batch_size + self.batch_size)))
 
     def __call__(
-        self, learner: Learner, aggregate: np.ndarray | None, broadcast: Broadcast, server: ServerAgent, key: int
+        self, learner: Learner, aggregate: Aggregate, broadcast: Broadcast, server: ServerAgent, key: int
     ) -> StepReport:
         report = StepReport()
         for draw in range(self._count(broadcast, key)):
             current = broadcast._replace(parameters=learner.parameters(), batch_size=self.batch_size)
             correction = server.correction(current, broadcast.parameters, draw, self.ratio == "episode")
             report.n_steps += correction.n_steps
-            if aggregate is None:
+            if not aggregate.uses_any_row:
                 direction = correction.current
             elif self.max_drift is None or abs(correction.mean_ratio - 1) <= self.max_drift:
-                direction = correction.current - correction.start + aggregate
+                direction = correction.current - correction.start + aggregate.update
             else:
                 break
-            report.count(learner.ascend(direction, broadcast))
+            report.count(learner.ascend(direction, broadcast, aggregate.step))
         return report
 
 

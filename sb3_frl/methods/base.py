@@ -11,10 +11,11 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_frl.aggregators import make_pipeline
+from sb3_frl.aggregators.history import History
 from sb3_frl.attacks.poison import Poison
 from sb3_frl.federation.group import Workload
 from sb3_frl.federation.messages import Broadcast, Fault, Reply
-from sb3_frl.federation.steps import Plain, ServerAgent
+from sb3_frl.federation.steps import Guarded, Plain, ServerAgent
 from sb3_frl.methods.learners import PolicyLearner
 from sb3_frl.policies import normalization
 from sb3_frl.policies.isolation import seeded
@@ -80,7 +81,6 @@ class Method(ABC):
     #: The assignable settings that a program depends on.
     read_by_sites: tuple[str, ...] = ("seed",)
     workload: Workload
-    server_step: Plain = Plain()
     #: The first rounds, in which agents only gather experience and send zeros.
     warm_up_rounds: int = 0
 
@@ -95,6 +95,8 @@ class Method(ABC):
         self.settings, self.policy_class, self.device = settings, policy_class, device
         self.observation_space, self.action_space = observation_space, action_space
         self._rule = make_pipeline(settings.aggregator, settings.aggregator_kwargs).rule
+        self._remembers = isinstance(self._rule, History)
+        self.server_step: Plain = Guarded() if self._remembers else Plain()
 
     @staticmethod
     def _find_policy(policy: object, aliases: Mapping[str, type[BasePolicy]]) -> type[BasePolicy]:

@@ -75,7 +75,7 @@ class PolicyLearner(ABC):
         self._scaling.write(broadcast.scaling)
 
     @abstractmethod
-    def ascend(self, direction: np.ndarray, broadcast: Broadcast) -> bool: ...
+    def ascend(self, direction: np.ndarray, broadcast: Broadcast, share: float = 1.0) -> bool: ...
 
     def replica(self, broadcast: Broadcast) -> TorchReplica:
         replica = TorchReplica(*copy_of(self.policy, self.flat))
@@ -109,11 +109,11 @@ class GradientLearner(PolicyLearner):
         super().receive(broadcast)
         self._constants.write(broadcast.constants)
 
-    def ascend(self, direction: np.ndarray, broadcast: Broadcast) -> bool:
+    def ascend(self, direction: np.ndarray, broadcast: Broadcast, share: float = 1.0) -> bool:
         if not np.abs(direction).max() < _MAX_VALUE:
             return False
         optimizer = self.policy.optimizer
-        optimizer.param_groups[0]["lr"] = self._rate(broadcast)
+        optimizer.param_groups[0]["lr"] = share * self._rate(broadcast)
         self._values[:] = self.flat.read()
         if self._adam.suits(optimizer):
             finite = self._adam.ascend(optimizer, self._values, direction)
@@ -144,8 +144,8 @@ class AveragingLearner(PolicyLearner):
         super().receive(broadcast)
         self._shared.reset_targets()
 
-    def ascend(self, direction: np.ndarray, broadcast: Broadcast) -> bool:
-        values = self.flat.read() + self._rate(broadcast) * direction
+    def ascend(self, direction: np.ndarray, broadcast: Broadcast, share: float = 1.0) -> bool:
+        values = self.flat.read() + share * self._rate(broadcast) * direction
         if not np.abs(values).max() < _MAX_VALUE:
             return False
         self._shared.write(values.astype(np.float32))

@@ -12,7 +12,6 @@ from stable_baselines3.common.utils import get_device
 
 from sb3_frl import extras, limits
 from sb3_frl.aggregators.fedpg_br import FedPgBr
-from sb3_frl.aggregators.history import History
 from sb3_frl.errors import NotCompilableError
 from sb3_frl.federation.adversary import make_attack
 from sb3_frl.federation.group import Workload
@@ -43,6 +42,8 @@ POLICIES: dict[str, type[BasePolicy]] = {
 }
 #: That rule has a memory of its own. More momentum only adds a lag, with which attackers can make training swing.
 HISTORY_MOMENTUM = 0.4
+#: The default width of both layers, for observations of up to as many values. It is three times as fast as SB3's 64.
+SMALL_WIDTH = 32
 
 
 def default_rate(round_: int) -> float:
@@ -50,9 +51,19 @@ def default_rate(round_: int) -> float:
     return max(0.01 / (1 + round_ / 20), 3e-4)
 
 
+def history_rate(round_: int, width: int) -> float:
+    """That rule shortens its own steps, so the rate is higher. A step changes a wider layer's outputs more."""
+    return max(0.02 / (1 + round_ / 40), 1e-3) * min(SMALL_WIDTH / width, 1)
+
+
 def default_momentum(round_: int) -> float:
     """As steps shorten, agents average over more rounds. That shrinks the noise in which attackers hide a bias."""
     return 1 - 20 * default_rate(round_)
+
+
+def has_default_layers(policy_class: type, policy_kwargs: Mapping[str, object]) -> bool:
+    plain = policy_class in (MlpPolicy, MultiInputPolicy) and "features_extractor_class" not in policy_kwargs
+    return plain and policy_kwargs.get("net_arch") is None
 
 
 class PolicyGradient(Method):
@@ -74,9 +85,8 @@ class PolicyGradient(Method):
         super().__init__(settings, policy_class, observation_space, action_space, device)
 
         self._filters_as_fan = isinstance(self._rule, FedPgBr)
-        self._remembers = isinstance(self._rule, History)
         (self._estimator,), _ = ESTIMATORS.create([settings.estimator], settings.estimator_kwargs)
-        step = settings.server_step or ("scsg" if self._filters_as_fan else "guarded" if self._remembers else "plain")
+        step = settings.server_step or ("scsg" if self._filters_as_fan else type(self.server_step).__name__)
         (self.server_step,), _ = SERVER_STEPS.create([step], settings.server_step_kwargs)
         sizes = settings.batch_range
         self.workload = Workload(
@@ -97,7 +107,7 @@ class PolicyGradient(Method):
     def rate(self, round_: int, progress_remaining: float) -> float:
         rate = self.settings.learning_rate
         if rate is None:
-            return default_rate(round_)
+            return history_rate(round_, self._width) if self._remembers else default_rate(round_)
         return float(rate(progress_remaining) if callable(rate) else rate)
 
     def momentum(self, round_: int) -> float:
@@ -116,6 +126,8 @@ class PolicyGradient(Method):
         if arguments.get("optimizer_class", th.optim.Adam) is th.optim.Adam:
             # Agents already apply momentum. Adam's own on top of it overshoots, and loses solved tasks.
             arguments["optimizer_kwargs"] = {"betas": (0.0, 0.999), **(arguments.get("optimizer_kwargs") or {})}
+        if has_default_layers(self.policy_class, arguments) and flatdim(self.observation_space) <= SMALL_WIDTH:
+            arguments["net_arch"] = [SMALL_WIDTH] * 2
         spaces = self.observation_space, self.action_space
         policy = self.policy_class(*spaces, self.policy_class._dummy_schedule, **arguments).to(self.device)
         assert isinstance(policy, ActorCriticPolicy)
@@ -135,6 +147,11 @@ class PolicyGradient(Method):
             with seeded(0):
                 return self._make_policy()
         return self._policy
+
+    @functools.cached_property
+    def _width(self) -> int:
+        """The most units of a layer that learns."""
+        return max(len(tensor) for tensor in split(self._layout)[0].tensors if tensor.ndim)
 
     def _compiled_engine(self, sources: Mapping[int, EnvSource]) -> Callable[[], Engine]:
         tasks = find_tasks(sources, approximate=self.settings.engine == "compiled")

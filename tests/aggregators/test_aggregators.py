@@ -10,12 +10,12 @@ from scipy.spatial.distance import cdist, pdist
 from sklearn.cluster import HDBSCAN
 
 from sb3_frl import aggregate, geometry, register_aggregator
-from sb3_frl.aggregators import AGGREGATORS, DEFAULT_AGGREGATOR, make_pipeline
+from sb3_frl.aggregators import AGGREGATORS, MEMORYLESS_AGGREGATOR, make_pipeline
 from sb3_frl.aggregators.base import Round, Rule
 from sb3_frl.kernels import threads
 
 RULES = [name for name, cls in AGGREGATORS.built_in.items() if issubclass(cls, Rule)]
-CHAINS = [*RULES, list(DEFAULT_AGGREGATOR), ["bucketing", "median"], ["arc", "nnm", "trimmed_mean"], ["nnm", "krum"]]
+CHAINS = [*RULES, list(MEMORYLESS_AGGREGATOR), ["bucketing", "median"], ["arc", "nnm", "trimmed_mean"], ["nnm", "krum"]]
 
 
 @st.composite

@@ -21,7 +21,7 @@ def test_any_false_value_from_a_callback_stops_training_as_in_sb3(value):
 
 @pytest.mark.parametrize("make", [small, federated])
 def test_a_new_seed_keys_the_next_rounds_however_it_is_given(make):
-    assigned, called, kept = (make(attack="zero").learn() for _ in range(3))
+    assigned, called, kept = (make(attack="sign_flip").learn() for _ in range(3))
     assigned.seed = 5
     called.set_random_seed(5)
     assert np.array_equal(weights(assigned.learn()), weights(called.learn()))

@@ -1,4 +1,5 @@
 import copy
+import gc
 import random
 import sys
 import tracemalloc
@@ -71,11 +72,19 @@ def test_a_round_is_equation_3_on_momentum_messages():
     ("rate", "round_", "beta"), [(None, 0, 0.8), (None, 20, 0.9), (None, 10**6, 0.994), (0.01, 20, 0.8)]
 )
 def test_the_default_momentum_rises_only_with_the_default_rate(rate, round_, beta):
-    site, plain = small(learning_rate=rate), small(momentum=0.0)
+    site, plain = small(aggregator="median", learning_rate=rate), small(momentum=0.0)
     broadcast = site.broadcast()[0]._replace(round=round_)
     np.testing.assert_allclose(
         site.reply(broadcast, 0).update, (1 - beta) * plain.reply(broadcast, 0).update, rtol=1e-5
     )
+
+
+@pytest.mark.parametrize(("net_arch", "widths", "rate"), [(None, [32, 32], 0.02), ([8, 128], [8, 128], 0.005)])
+def test_the_default_network_is_small_for_small_observations_and_the_rate_follows_the_width(net_arch, widths, rate):
+    model = small(policy_kwargs={"net_arch": net_arch})
+    assert (model.policy.net_arch, model.method.rate(40, 1.0)) == (widths, rate / 2)
+    wide = small(lambda: Guess(observation_space=spaces.Box(-1, 1, (33,))), policy_kwargs=None)
+    assert wide.policy.net_arch["pi"] == [64, 64]
 
 
 @pytest.mark.parametrize(
@@ -261,12 +270,16 @@ def test_training_leaves_global_random_state_and_threads_alone():
 
 
 def test_memory_does_not_grow_with_the_rounds():
-    model = small(n_rounds=200, attack="normalized", learning_rate=0.0).learn()
+    def held():
+        model.learn()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    model = small(n_rounds=40, attack="normalized", learning_rate=0.0).learn()
     tracemalloc.start()
-    first = model.learn() and tracemalloc.get_traced_memory()[0]
-    second = model.learn() and tracemalloc.get_traced_memory()[0]
+    first, second = held(), held()
     tracemalloc.stop()
-    assert second - first < 20_000
+    assert second - first < 8_000
 
 
 def test_tensorboard_has_one_run_with_rising_steps_and_every_tag():

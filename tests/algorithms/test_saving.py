@@ -165,6 +165,15 @@ def test_files_of_format_1_open_whole():
     np.testing.assert_allclose(weights(model.learn(1)), expected["next_round"], atol=1e-4)
 
 
+def test_a_model_of_format_1_keeps_the_default_network_and_rule_of_its_time():
+    model = FedPG.load(FIXTURES / "format1_default_network.zip", n_workers=1)
+    actions = model.predict(np.random.default_rng(0).normal(size=(12, 4)), deterministic=True)[0]
+    assert actions.tolist() == [1, 1, 1, 0, 1, 0, 0, 0, 0, 1, 0, 1]
+    assert weights(model.learn()).sum() == pytest.approx(6.6448, abs=1e-2)
+    model.save("again")
+    assert np.array_equal(weights(FedPG.load("again")), weights(model))
+
+
 @pytest.mark.parametrize(("name", "cls"), [("fedpg", FedPG), ("federated", Federated)])
 def test_models_of_format_1_keep_their_vec_normalize_statistics(name, cls):
     expected = json.loads((FIXTURES / "format1_vec_normalize.json").read_text())

@@ -405,7 +405,8 @@ def test_a_changed_constant_reaches_the_next_round():
     env = Corridor()
     model = small(env, n_rounds=1).learn()
     env.prizes = np.full(5, 100.1)
-    assert all(episode["r"] == 100 * episode["l"] for episode in list(model.learn().ep_info_buffer)[-24:])
+    (report,) = model.learn().last_report.groups
+    assert np.array_equal(report.returns, 100 * report.lengths)
     assert model.engine_name == "compiled"
 
 

@@ -35,6 +35,13 @@ def test_site_rewards_are_those_of_evaluate_sites_without_the_poison():
     assert poisoned["worst_site"] < poisoned["mean_site"] < 0 < model.evaluate_sites(2)[3]
 
 
+def test_honest_sites_leaves_out_the_attackers():
+    settings = TINY | {"horizon": 9, "sites": [{"count": 3}, {"env_kwargs": {"g": 20}}], "attack": "zero"}
+    (row,) = run("Pendulum-v1", settings | {"placement": [1]}, metrics=["honest_sites"], keep_models=True)
+    by_site = FedPG.load(Path("out", row["model"])).evaluate_sites(2)
+    assert row["honest_sites"] == pytest.approx(by_site[[0, 2, 3]].mean())
+
+
 def test_detection_counts_suspects_and_attack_success_has_a_control():
     backdoor = {"trigger": {1: 5.0}, "target": 1}
     attacks = {"none": {}, "nan": {"attack": "nan"}, "backdoor": {"attack": "backdoor", "attack_kwargs": backdoor}}

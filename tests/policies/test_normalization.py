@@ -169,9 +169,9 @@ def test_an_ensemble_keeps_the_statistics_that_its_members_share_and_refuses_oth
 
 
 def test_weights_for_raw_observations_go_on_getting_those():
-    donor = small(normalize_observations=False, momentum=0.0).learn()
+    donor = small(normalize_observations=False, aggregator="median", momentum=0.0).learn()
     donor.save("donor")
-    model = small(momentum=0.0).learn()
+    model = small(aggregator="median", momentum=0.0).learn()
     model.set_parameters("donor.zip")
     np.testing.assert_allclose(weights(model.learn()), weights(donor.learn()), atol=1e-6)
     with pytest.raises(ValueError, match="cannot change on loading"):
