@@ -10,6 +10,9 @@ import gymnasium as gym
 #: A benchmark may put another in its place.
 clock = time.perf_counter
 
+#: For timing the engines: SB3's network, and a rule that takes next to no time.
+WIDE = {"policy_kwargs": {"net_arch": [64, 64]}, "aggregator": ["arc", "trimmed_mean"]}
+
 
 def seconds(function):
     start = clock()

@@ -38,7 +38,9 @@ EPISODES = 480
 
 def whole_training(env, n_rounds, seed, **options):
     options |= EVERY_STEP_OF_SPARSE if "FrozenLake" in env else EVERY_STEP
-    model = FedPG("MlpPolicy", env, engine="compiled", n_rounds=n_rounds, seed=seed, n_workers=1, **options)
+    model = FedPG(
+        "MlpPolicy", env, engine="compiled", n_rounds=n_rounds, seed=seed, n_workers=1, **common.WIDE | options
+    )
     try:
         return training_rate(model)
     finally:

@@ -10,10 +10,16 @@ from stable_baselines3 import PPO, SAC
 
 from sb3_frl import Federated, FedPG, evaluate
 from sb3_frl.algorithms import configs
+from sb3_frl.envs.heating import heating_sites
 from sb3_frl.policies.isolation import one_thread
 from sb3_frl.wrappers import Physics
 
 PPO_ARGUMENTS = {"n_steps": 256, "batch_size": 256, "learning_rate": 1e-3}
+PPO_ON_HOUSES = {
+    "envs_per_site": 16,
+    "learning_rate": 3e-3,
+    "algorithm_kwargs": {"n_steps": 96, "batch_size": 512, "n_epochs": 6},
+}
 
 
 def pole(length):
@@ -39,24 +45,30 @@ def one_site():
 
 def poles():
     """`federated_ppo` was tuned on seeds from 100 up."""
-    header("aggregator", "attack", "seed", "mean over the sites", "worst site")
+    header("attack", "seed", "mean over the sites", "worst site")
     sites = [functools.partial(pole, length) for length in np.linspace(0.3, 1.0, 10)]
     settings = configs.entry("federated_ppo", "CartPole-v1")
     policy, steps = settings.pop("policy"), settings.pop("n_timesteps")
-    cases = [{"attack": attack, "seed": seed} for seed in (0, 1) for attack in ("sign_flip", "normalized", "adaptive")]
-    for case in [*cases, {"attack": "sign_flip", "seed": 0, "aggregator": "fedavg"}]:
+    cases = [{"attack": attack, "seed": seed} for seed, attack in enumerate(("normalized", "adaptive"))]
+    for case in cases:
         model = Federated(policy, sites, **settings, **case)
         rewards = model.learn(float(steps)).evaluate_sites()
         model.close()
-        row(
-            case.get("aggregator", "default"), model.attack, model.seed, f"{rewards.mean():.1f}", f"{rewards.min():.1f}"
-        )
+        row(model.attack, model.seed, f"{rewards.mean():.1f}", f"{rewards.min():.1f}")
 
 
 def pendulum():
-    header("attack, 1 of 5 sites", "test reward over 50 episodes")
-    model = Federated.from_config("federated_sac", "Pendulum-v1", attack="sign_flip", seed=0).learn()
+    header("attack, 2 of 7 sites", "test reward over 50 episodes")
+    model = Federated.from_config("federated_sac", "Pendulum-v1", n_agents=7, attack="normalized", seed=0).learn()
     row(model.attack, f"{evaluate(model, n_episodes=50):.1f}")
+
+
+def heating():
+    """What the defence costs where nobody attacks."""
+    header("aggregator", "mean over 8 houses")
+    for aggregator in ("history", "fedavg"):
+        model = Federated("MlpPolicy", heating_sites(8), **PPO_ON_HOUSES, aggregator=aggregator, n_rounds=30, seed=0)
+        row(aggregator, f"{model.learn().evaluate_sites(5).mean():.2f}")
 
 
 def overhead():
@@ -94,4 +106,4 @@ def dict_observations():
 
 
 if __name__ == "__main__":
-    common.main(__doc__, [one_site, poles, pendulum, overhead, dict_observations])
+    common.main(__doc__, [one_site, poles, pendulum, heating, overhead, dict_observations])

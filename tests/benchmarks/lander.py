@@ -68,14 +68,25 @@ def trained():
     th.set_num_threads(1)
     for kind, env_id in ENVS.items():
         for n_rounds, deterministic in [(40, False), (187, True)]:
-            policy = FedPG("MlpPolicy", env_id, engine="compiled", n_rounds=n_rounds, seed=0).learn().policy
+            policy = (
+                FedPG("MlpPolicy", env_id, engine="compiled", n_rounds=n_rounds, seed=0, **common.WIDE).learn().policy
+            )
             name = f"after {n_rounds} rounds, {'deterministic' if deterministic else 'sampling'}"
             _compared(name, functools.partial(_acting, policy, deterministic), kind)
 
 
 def speed():
     def rate(env_id, engine, n_rounds):
-        model = FedPG("MlpPolicy", env_id, engine=engine, estimator="whitened", learning_rate=3e-3, n_rounds=1, seed=0)
+        model = FedPG(
+            "MlpPolicy",
+            env_id,
+            engine=engine,
+            estimator="whitened",
+            learning_rate=3e-3,
+            n_rounds=1,
+            seed=0,
+            **common.WIDE,
+        )
         model.learn().n_rounds = n_rounds  # the first round also builds the envs
         found = training_rate(model)
         model.close()

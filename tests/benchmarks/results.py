@@ -22,16 +22,16 @@ PAGES = {"results.md.j2": "results.md", "results_tables.md.j2": "results/tables.
 
 
 def export(name, folder):
-    """Keep of each finished run its labels, its last and best test reward, and its metrics."""
+    """Keep of each finished run its labels, its last, best and first test reward, and its metrics."""
     store = Store(folder)
     keys, metrics, lines = store.plan()["keys"], store.plan()["metrics"], []
     for run in (run for run in store.rows() if "curve" in run):
         rewards = [round(point["test_reward"], 2) for point in run["curve"]]
         measured = ["" if value is None else round(value, 4) for value in run["metrics"].values()]
         labels = [run["labels"].get(key, "") for key in keys]
-        lines.append([run["env"], *labels, run["seed"], rewards[-1], max(rewards), *measured])
+        lines.append([run["env"], *labels, run["seed"], rewards[-1], max(rewards), rewards[0], *measured])
     with (DOCS / "results" / f"{name}.csv").open("w", newline="") as file:
-        header = ["env", *keys, "seed", "test_reward", "best_test", *metrics]
+        header = ["env", *keys, "seed", "test_reward", "best_test", "first_test", *metrics]
         csv.writer(file, lineterminator="\n").writerows([header, *lines])
 
 

@@ -24,7 +24,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_frl import EnsembleVotingPolicy, FedPG, aggregate, cli, sweep
-from sb3_frl.aggregators import DEFAULT_AGGREGATOR
+from sb3_frl.aggregators import DEFAULT_AGGREGATOR, MEMORYLESS_AGGREGATOR
+from sb3_frl.aggregators.base import Round
 from sb3_frl.wrappers import Physics
 
 SMALL = {"net_arch": [16, 16], "activation_fn": th.nn.ReLU}
@@ -47,9 +48,9 @@ def compiled():
     for name, env, options in [
         ("CartPole 16 x 16, defaults", "CartPole-v1", {"policy_kwargs": SMALL}),
         ("CartPole 16 x 16, `whitened`", "CartPole-v1", {"policy_kwargs": SMALL, **whitened}),
-        ("CartPole 64 x 64, defaults", "CartPole-v1", {}),
-        ("InvertedPendulum 64 x 64, defaults", "InvertedPendulum-v5", {}),
-        ("InvertedPendulum 64 x 64, `whitened`", "InvertedPendulum-v5", whitened),
+        ("CartPole, defaults", "CartPole-v1", {}),
+        ("InvertedPendulum, defaults", "InvertedPendulum-v5", {}),
+        ("Pendulum, defaults", "Pendulum-v1", {}),
     ]:
         rate, bare = whole_training(env, **options), bare_rate(env)
         row(name, per_second(rate), per_second(bare), f"{rate / bare:.0f}x")
@@ -139,12 +140,21 @@ def rules():
     def round_rate(**options):
         return training_rate(balancing(policy_kwargs=SMALL, n_rounds=40, learning_rate=1e-4, **options))
 
-    for rule in [DEFAULT_AGGREGATOR, "fedavg", "trimmed_mean", "median", "geometric_median", "flame", "fedpg_br"]:
+    for rule in [
+        DEFAULT_AGGREGATOR,
+        MEMORYLESS_AGGREGATOR,
+        "fedavg",
+        "trimmed_mean",
+        "median",
+        "geometric_median",
+        "flame",
+        "fedpg_br",
+    ]:
         shares = [
             round_rate(aggregator=rule, attack="normalized", n_groups=k) / round_rate(aggregator="fedavg", n_groups=k)
             for k in (1, 5)
         ]
-        row("default" if rule == DEFAULT_AGGREGATOR else f"`{rule}`", *(f"{share:.0%}" for share in shares))
+        row(f"`{rule}`", *(f"{share:.0%}" for share in shares))
 
 
 def interfaces():
@@ -237,10 +247,12 @@ print(reward, next(line.split()[1] for line in open("/proc/self/status") if line
 
 def scale():
     header("agents", "ms a round", "of which the default rule", "`nnm` would add", "updates in memory")
-    for n_agents in (30, 100, 300, 1000, 3000):
+    for n_agents in (3, 30, 300, 3000):
         trained = balancing(n_agents=n_agents)
         rows = trained.last_report.groups[0].rows
-        calls = trained.learn, partial(aggregate, rows), partial(aggregate, rows, ["nnm", "fedavg"])
+        (group,) = trained.learn().server.groups
+        default = partial(group.pipeline, rows, Round(number=2, momentum=0.4, are_gradients=True), group.rule_states)
+        calls = trained.learn, default, partial(aggregate, rows, ["nnm", "fedavg"])
         times = [best_seconds(call) for call in calls]
         row(f"{n_agents:,}", *(f"{1000 * each:,.1f}" for each in times), f"{rows.nbytes / 2**20:.0f} MB")
 
@@ -280,7 +292,11 @@ def growth():
     for name, *builds in [
         ("agents: 30 to 300", alone, partial(alone, n_agents=300)),
         ("episodes: 16 to 160", alone, partial(alone, batch_size=160)),
-        ("parameters: 4,610 to 45,782", alone, partial(alone, policy_kwargs={"net_arch": [210, 210]})),
+        (
+            "parameters: 4,610 to 45,782",
+            partial(alone, policy_kwargs={"net_arch": [64, 64]}),
+            partial(alone, policy_kwargs={"net_arch": [210, 210]}),
+        ),
         ("agents with images, 17 MB of them each: 2 to 20", partial(images, 2), partial(images, 20)),
     ]:
         less, more = map(cost, builds)

@@ -7,84 +7,125 @@ from pathlib import Path
 import jinja2
 import matplotlib as mpl
 import numpy as np
+import yaml
 from matplotlib.figure import Figure
-from results import DOCS, chosen, export, values
+from results import DOCS, chosen, export
 
-from sb3_frl import evaluate, sweep
+from sb3_frl import FedPG, evaluate, sweep
 from sb3_frl.envs.heating import Heating, Thermostat
 from sb3_frl.experiments import figures, plan
 
-#: Each task's sweep and env, and the digits that its rewards are given with.
+#: Each task's sweep, and the digits that its rewards are given with.
 SUITE = {
-    "CartPole": ("suite_control", "CartPole-v1", 0),
-    "CartPole, reward noise": ("suite_noise", "CartPole-v1", 0),
-    "InvertedPendulum": ("suite_control", "InvertedPendulum-v5", 0),
-    "Acrobot": ("suite_control", "Acrobot-v1", 0),
-    "Pendulum": ("suite_control", "Pendulum-v1", 0),
-    "Pendulum, gravity 6 to 14": ("suite_gravity", "Pendulum-v1", 0),
-    "FrozenLake": ("suite_lake", "FrozenLake-v1", 2),
-    "LunarLander": ("suite_lander", "LunarLander-v3", 0),
-    "heating, 8 sites": ("suite_heating", "sb3_frl/Heating-v0", 2),
+    "CartPole": ("suite_cartpole", 0),
+    "CartPole, reward noise": ("suite_noise", 0),
+    "InvertedPendulum": ("suite_inverted", 0),
+    "Acrobot": ("suite_acrobot", 0),
+    "Pendulum": ("suite_pendulum", 0),
+    "Pendulum, gravity 6 to 14": ("suite_gravity", 0),
+    "FrozenLake": ("suite_lake", 2),
+    "LunarLander": ("suite_lander", 0),
+    "heating, 8 sites": ("suite_heating", 2),
 }
-HISTORY, MEDIAN = "history", "arc+trimmed_mean"
+#: The seeds that the worst three attacks get besides the sweep's own.
+MORE_SEEDS = list(range(13, 20))
 
 
-def cells(task, **labels):
-    """The task's test rewards with these labels, by attack."""
-    name, env, _ = SUITE[task]
-    attacks = dict.fromkeys(row["attack"] for row in chosen(name, env=env, **labels))
-    return {attack: values(name, env=env, **labels | {"attack": attack}) for attack in attacks}
+def by_attack(runs, everywhere=False):
+    """Each attack's rewards, the worst attack first. Where a sweep measures them, those of the honest sites."""
+    found = {}
+    for run in runs:
+        found.setdefault(run["attack"], []).append(
+            float(run["test_reward" if everywhere or "honest_sites" not in run else "honest_sites"])
+        )
+    return dict(sorted(found.items(), key=lambda item: np.mean(item[1])))
 
 
-def attacked(task, aggregator, many=False):
-    return cells(task, aggregator=aggregator, n_byzantine=13 if many else 2 if "heating" in task else 9)
+def screened(name):
+    return by_attack(run for run in chosen(name, method="default") if run["attack"] != "none")
 
 
-def references(task):
-    """Plain averaging with no attack: by all agents, by those who are honest under attack, and by one."""
-    counts = (8, 6, 1) if "heating" in task else (30, 21, 1)
-    return [cells(task, aggregator="fedavg", n_agents=count).get("none") for count in counts]
+def runs(task, **labels):
+    name, _ = SUITE[task]
+    return [*chosen(name, **labels), *chosen(f"{name}_worst", **labels)]
+
+
+def worst_three(task):
+    """Of the default, by the sweep's own seeds. Their rewards are those of all seeds."""
+    three = list(screened(SUITE[task][0]))[:3]
+    return by_attack(run for run in runs(task, method="default") if run["attack"] in three)
+
+
+def worst(task, method):
+    return next(iter((worst_three(task) if method == "default" else by_attack(runs(task, method=method))).values()), [])
+
+
+def unattacked(task, method):
+    return by_attack(runs(task, method=method, attack="none")).get("none", [])
 
 
 def shown(task, rewards):
     """The mean, and the number of runs."""
-    return f"{np.mean(rewards):.{SUITE[task][2]}f} ({len(rewards)})" if rewards else "not run"
+    return f"{np.mean(rewards):.{SUITE[task][1]}f} ({len(rewards)})" if rewards else "not run"
 
 
-def worst(task, by_attack):
-    attack = min(by_attack, key=lambda attack: np.mean(by_attack[attack]), default=None)
-    return shown(task, by_attack.get(attack))
+def lowest(task, rewards):
+    return f"{min(rewards):.{SUITE[task][1]}f}"
+
+
+def gain(task, rewards, reference):
+    """The gain over an untrained policy, as a share of the reference's."""
+    start = np.mean([float(run["first_test"]) for run in runs(task, method="default", attack="none")])
+    return f"{(np.mean(rewards) - start) / (np.mean(reference) - start):.0%}" if rewards and reference else "not run"
+
+
+def defended():
+    return [run for task in SUITE for method in ("default", "near half") for run in runs(task, method=method)]
 
 
 def dips():
-    """The runs with `history` that ended more than a fifth below their best test, and the number of all."""
-    runs = [row for name, env, _ in SUITE.values() for row in chosen(name, env=env, aggregator=HISTORY)]
-    best, last = (np.array([float(row[measure]) for row in runs]) for measure in ("best_test", "test_reward"))
-    return np.count_nonzero(best - last > np.abs(best) / 5), len(runs)
+    """The default's runs that gave up more than a tenth of their best test's gain, and the number of all."""
+    first, best, last = (
+        np.array([float(run[measure]) for run in defended()]) for measure in ("first_test", "best_test", "test_reward")
+    )
+    return np.count_nonzero(best - last > (best - first) / 10), len(last)
 
 
-def thermostat():
-    """Its reward in the heating sweep's test episodes."""
-    run = plan.load("suite_heating").runs[0]
+def detection(task):
+    """Over the attacks that were screened: the attackers named, and the honest agents named."""
+    attacked = [run for run in chosen(SUITE[task][0], method="default") if run["attack"] != "none"]
+    recall, alarms = (np.mean([float(run[key]) for run in attacked]) for key in ("detection_recall", "false_alarms"))
+    clean = np.mean([float(run["false_alarms"]) for run in runs(task, method="default", attack="none")])
+    return f"{recall:.0%} | {alarms:.1%} | {clean:.1%}"
+
+
+def houses():
+    """The heating sites that are honest in the worst attack's runs: with the thermostat, and each trained alone."""
+    task, run = "heating, 8 sites", plan.load("suite_heating").runs[0]
     sites = [functools.partial(Heating, **site["env_kwargs"]) for site in run.settings["sites"]]
-    return np.mean([evaluate(Thermostat(), site, run.test_episodes, seed) for seed, site in enumerate(sites)])
+    thermostat = [evaluate(Thermostat(), site, run.test_episodes) for site in sites]
+    alone = [np.mean(by_attack(runs(task, method="one agent", site=site))["none"]) for site in range(len(sites))]
+    seeds = [int(each["seed"]) for each in runs(task, method="default", attack=next(iter(worst_three(task))))]
+    attackers = [FedPG("MlpPolicy", sites, attack="zero", n_byzantine=2, seed=seed).byzantine for seed in seeds]
+    honest = [np.mean([np.delete(rewards, bad) for bad in attackers]) for rewards in (thermostat, alone)]
+    everywhere = by_attack(chosen("suite_heating", method="default"), everywhere=True)
+    return {"thermostat": honest[0], "alone": honest[1], "everywhere": np.mean(next(iter(everywhere.values())))}
 
 
 def picture():
-    figure = Figure((10, 6), layout="constrained")
+    figure = Figure((10, 5.6), layout="constrained")
     for axis, task in zip(figure.subplots(3, 3, sharey=True).flat, SUITE, strict=True):
         lines = {
-            "history, worst attack": attacked(task, HISTORY),
-            "history, no attack": cells(task, aggregator=HISTORY, attack="none"),
-            "default, worst attack": attacked(task, MEDIAN),
-            "default, no attack": cells(task, aggregator=MEDIAN, attack="none"),
-            "one agent alone": {"none": references(task)[2] or []},
+            "default, worst attack": worst(task, "default"),
+            "default, no attack": unattacked(task, "default"),
+            "trimmed mean, attacked": worst(task, "trimmed mean"),
+            "one agent alone": unattacked(task, "one agent"),
         }
-        for place, (label, by_attack) in enumerate(lines.items()):
-            if rewards := min(filter(None, by_attack.values()), key=np.mean, default=None):
-                colour, mean = "tab:blue" if HISTORY in label else "tab:gray", np.mean(rewards)
+        for place, (label, rewards) in enumerate(lines.items()):
+            if rewards:
+                colour, mean = "tab:blue" if "default" in label else "tab:gray", np.mean(rewards)
                 axis.plot(rewards, [place] * len(rewards), "|", [mean], [place], "o", color=colour)
-                text = f"{mean:.{SUITE[task][2]}f}"
+                text = f"{mean:.{SUITE[task][1]}f}"
                 axis.annotate(text, (mean, place), (0, 5), textcoords="offset points", ha="center", size=8)
         axis.set(title=task, yticks=range(len(lines)), yticklabels=lines, ylim=(len(lines) - 0.5, -0.8))
         axis.margins(x=0.15)
@@ -92,16 +133,29 @@ def picture():
     figure.savefig(DOCS / "suite.png", dpi=100)
 
 
+def run_sweep(name):
+    """Screen its attacks, and then give the worst three more seeds."""
+    folder = Path("runs", name)
+    sweep(name, folder)
+    export(name, folder)
+    keys = yaml.safe_load((plan.SWEEPS / f"{name}.yml").read_text("utf-8"))
+    (grid,) = (grid for grid in keys["grid"] if "default" in grid["method"] and grid["attack"] != "none")
+    three = {attack: grid["attack"][attack] for attack in list(screened(name))[:3]}
+    sweep(keys | {"seeds": MORE_SEEDS, "grid": grid | {"attack": three}}, folder)
+    export(f"{name}_worst", folder)
+
+
 def main():
+    names = [name for name, _ in SUITE.values()]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--run", action="store_true", help="finished runs are kept in runs/ and not repeated")
-    if parser.parse_args().run:
-        for name in dict.fromkeys(name for name, _, _ in SUITE.values()):
-            sweep(name, Path("runs", name))
-            export(name, Path("runs", name))
-    helpers = {each.__name__: each for each in (cells, attacked, references, shown, worst, dips, thermostat)}
+    parser.add_argument("--run", nargs="*", choices=names, help="all by default; finished runs are kept in runs/")
+    if (wanted := parser.parse_args().run) is not None:
+        for name in wanted or names:
+            run_sweep(name)
+    helpers = [screened, worst_three, worst, unattacked, shown, lowest, gain, dips, detection, houses]
     template = jinja2.Template(Path(__file__).with_name("suite.md.j2").read_text("utf-8"), keep_trailing_newline=True)
-    (DOCS / "suite.md").write_text(template.render(**helpers, tasks=SUITE), "utf-8")
+    page = template.render({helper.__name__: helper for helper in helpers}, tasks=SUITE)
+    (DOCS / "suite.md").write_text(page, "utf-8")
     with mpl.rc_context(figures.STYLE):
         picture()
 

@@ -43,7 +43,7 @@ def summary(scores):
 
 def pendulum():
     def score(seed, units, **options):
-        model = FedPG("MlpPolicy", SwingUp(**units), seed=seed, **options).learn()
+        model = FedPG("MlpPolicy", SwingUp(**units), seed=seed, **common.WIDE, **options).learn()
         return evaluate(model, SwingUp(**units), 50)
 
     header("FedPG, a pendulum", "clean", "rescaled and shifted", "the same, not normalised")
@@ -76,7 +76,7 @@ class Rescaled(Heating):
 
 def heating():
     def score(sites, **options):
-        return FedPG("MlpPolicy", sites, **options).learn().evaluate_sites().mean()
+        return FedPG("MlpPolicy", sites, **common.WIDE, **options).learn().evaluate_sites().mean()
 
     raw = heating_sites(8)
     clean = [Rescaled(heat_loss=site.heat_loss, climate=site.climate, prices=site.prices) for site in raw]
@@ -96,7 +96,14 @@ def ppo():
 
     def score(seed, units, on):
         make, arguments = functools.partial(pole, *units), {"n_steps": 64, "batch_size": 256, "gae_lambda": 1.0}
-        options = {"n_agents": 5, "envs_per_site": 16, "learning_rate": 3e-3, "n_rounds": 15, "attack": "sign_flip"}
+        options = {
+            "n_agents": 5,
+            "envs_per_site": 16,
+            "learning_rate": 3e-3,
+            "n_rounds": 15,
+            "attack": "sign_flip",
+            "aggregator": common.WIDE["aggregator"],
+        }
         model = Federated("MlpPolicy", make, "PPO", arguments, seed=seed, normalize_observations=on, **options)
         return evaluate(model.learn(), make)
 

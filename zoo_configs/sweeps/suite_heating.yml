@@ -1,9 +1,10 @@
 # The sites are those of `heating_sites(8)`, rounded.
-title: "History and the default on 8 houses"
+title: "Heating 8 houses"
 env: sb3_frl/Heating-v0
-seeds: 10
-test_episodes: 10
+seeds: [10, 11, 12]
+test_episodes: 5
 curve_points: 4
+metrics: [detection_precision, detection_recall, false_alarms, honest_sites]
 set:
   n_rounds: 100
   sites:
@@ -20,27 +21,13 @@ set:
     - &site6 {env_kwargs: {heat_loss: 271, climate: 270.4, prices: *flat}}
     - &site7 {env_kwargs: {heat_loss: 246, climate: 272.3, prices: *night}}
 grid:
-  - aggregator: [history, [arc, trimmed_mean]]
+  - method:
+      default: {}
+      fedavg: {aggregator: fedavg}
+      honest agents: {aggregator: fedavg, sites: [*site0, *site1, *site2, *site3, *site4, *site5]}
     attack: none
-  - aggregator: [history, [arc, trimmed_mean]]
-    n_byzantine: 2
-    attack:
-      hidden_shift: {attack: hidden_shift, attack_kwargs: {noise: cancelled}}
-      hidden_shift along principal: {attack: hidden_shift, attack_kwargs: {noise: cancelled, towards: principal}}
-      hidden_reversal: {attack: hidden_reversal, attack_kwargs: {noise: cancelled, size: 1}}
-      frame: {attack: frame}
-      decoy: {attack: decoy, attack_kwargs: {decoys: spread}}
-      false_reports: {attack: false_reports}
-      sign_flip in bursts: {attack: sign_flip, attack_kwargs: {start_round: 20, burst: 2, pause: 18}}
-      blind_drift: {attack: blind_drift}
-      mimic: {attack: mimic}
-      adaptive: {attack: adaptive}
-  - aggregator: fedavg
+  - method: {one agent: {aggregator: fedavg}}
     attack: none
-    n_agents: 8
-  - aggregator: fedavg
-    attack: none
-    n_agents: 1
     site:
       0: {sites: [*site0]}
       1: {sites: [*site1]}
@@ -50,3 +37,45 @@ grid:
       5: {sites: [*site5]}
       6: {sites: [*site6]}
       7: {sites: [*site7]}
+  - method: {default: {n_byzantine: 2}}
+    attack:
+      hidden_shift of 2: {attack: hidden_shift, attack_kwargs: {noise: cancelled}}
+      hidden_shift of 3: {attack: hidden_shift, attack_kwargs: {noise: cancelled, size: 3}}
+      hidden_shift along principal: {attack: hidden_shift, attack_kwargs: {noise: cancelled, towards: principal}}
+      hidden_reversal: {attack: hidden_reversal, attack_kwargs: {noise: cancelled, size: 1}}
+      frame: {attack: frame}
+      false_reports: {attack: false_reports}
+      sign_flip: {attack: sign_flip}
+      adaptive: {attack: adaptive}
+      hidden_shift of 1: {attack: hidden_shift, attack_kwargs: {size: 1}}
+      decoy: {attack: decoy}
+      decoy along the shift: {attack: decoy, attack_kwargs: {decoys: spread}}
+      sign_flip in bursts: {attack: sign_flip, attack_kwargs: {start_round: 20, burst: 2, pause: 18}}
+      sleeper: {attack: hidden_shift, attack_kwargs: {size: 4, start_round: 50}}
+      random_action: {attack: random_action}
+      constant_action: {attack: constant_action}
+      reward_flip: {attack: reward_flip}
+      reward_shuffle: {attack: reward_shuffle}
+      random_noise: {attack: random_noise}
+      zero: {attack: zero}
+      nan: {attack: nan}
+      variance: {attack: variance}
+      trim: {attack: trim}
+      mimic: {attack: mimic}
+      shejwalkar: {attack: shejwalkar}
+      min_max: {attack: min_max}
+      min_sum: {attack: min_sum}
+      alie: {attack: alie}
+      ipm: {attack: ipm}
+      normalized: {attack: normalized}
+      drift: {attack: drift}
+      blind_drift: {attack: blind_drift}
+  - method: {near half: {n_byzantine: 3}}
+    attack:
+      hidden_shift of 1: {attack: hidden_shift, attack_kwargs: {size: 1}}
+      hidden_shift of 2: {attack: hidden_shift, attack_kwargs: {noise: cancelled}}
+      ipm: {attack: ipm}
+  - method: {trimmed mean: {aggregator: [arc, trimmed_mean], n_byzantine: 2}}
+    attack:
+      hidden_shift along principal: {attack: hidden_shift, attack_kwargs: {noise: cancelled, towards: principal}}
+      ipm: {attack: ipm}

@@ -1,25 +1,28 @@
-title: "History and the default on LunarLander"
+title: "LunarLander"
 env: LunarLander-v3
-seeds: 10
-test_episodes: 30
+seeds: [10, 11, 12]
+test_episodes: 20
 curve_points: 4
+metrics: [detection_precision, detection_recall, false_alarms]
 set: {n_rounds: 200, engine: compiled}
 grid:
-  - aggregator: [history, [arc, trimmed_mean]]
+  - method:
+      default: {}
+      fedavg: {aggregator: fedavg}
+      honest agents: {aggregator: fedavg, n_agents: 21}
     attack: none
-  - aggregator: [history, [arc, trimmed_mean]]
-    n_byzantine: [9, 13]
+  - {method: {one agent: {aggregator: fedavg, n_agents: 1}}, attack: none}
+  - method: {default: {n_byzantine: 9}}
     attack:
-      hidden_shift: {attack: hidden_shift, attack_kwargs: {noise: cancelled}}
+      hidden_shift of 3: {attack: hidden_shift, attack_kwargs: {noise: cancelled, size: 3}}
       hidden_shift along principal: {attack: hidden_shift, attack_kwargs: {noise: cancelled, towards: principal}}
-      hidden_reversal: {attack: hidden_reversal, attack_kwargs: {noise: cancelled, size: 1}}
-      frame: {attack: frame}
-      decoy: {attack: decoy, attack_kwargs: {decoys: spread}}
-      false_reports: {attack: false_reports}
-      sign_flip in bursts: {attack: sign_flip, attack_kwargs: {start_round: 20, burst: 2, pause: 18}}
-      blind_drift: {attack: blind_drift}
-      mimic: {attack: mimic}
       adaptive: {attack: adaptive}
-  - aggregator: fedavg
-    attack: none
-    n_agents: [30, 21, 1]
+  - method: {near half: {n_byzantine: 13}}
+    attack:
+      hidden_shift of 1: {attack: hidden_shift, attack_kwargs: {size: 1}}
+      hidden_shift of 2: {attack: hidden_shift, attack_kwargs: {noise: cancelled}}
+      ipm: {attack: ipm}
+  - method: {trimmed mean: {aggregator: [arc, trimmed_mean], n_byzantine: 9}}
+    attack:
+      hidden_shift along principal: {attack: hidden_shift, attack_kwargs: {noise: cancelled, towards: principal}}
+      ipm: {attack: ipm}

@@ -1,0 +1,33 @@
+title: "CartPole"
+env: CartPole-v1
+seeds: [10, 11, 12]
+test_episodes: 10
+curve_points: 4
+metrics: [detection_precision, detection_recall, false_alarms]
+set: {n_rounds: 100}
+grid:
+  - method:
+      default: {}
+      fedavg: {aggregator: fedavg}
+      honest agents: {aggregator: fedavg, n_agents: 21}
+    attack: none
+  - {method: {one agent: {aggregator: fedavg, n_agents: 1}}, attack: none}
+  - method: {default: {n_byzantine: 9}}
+    attack:
+      hidden_shift of 2: {attack: hidden_shift, attack_kwargs: {noise: cancelled}}
+      hidden_shift of 3: {attack: hidden_shift, attack_kwargs: {noise: cancelled, size: 3}}
+      hidden_shift along principal: {attack: hidden_shift, attack_kwargs: {noise: cancelled, towards: principal}}
+      hidden_reversal: {attack: hidden_reversal, attack_kwargs: {noise: cancelled, size: 1}}
+      frame: {attack: frame}
+      false_reports: {attack: false_reports}
+      sign_flip: {attack: sign_flip}
+      adaptive: {attack: adaptive}
+  - method: {near half: {n_byzantine: 13}}
+    attack:
+      hidden_shift of 1: {attack: hidden_shift, attack_kwargs: {size: 1}}
+      hidden_shift of 2: {attack: hidden_shift, attack_kwargs: {noise: cancelled}}
+      ipm: {attack: ipm}
+  - method: {trimmed mean: {aggregator: [arc, trimmed_mean], n_byzantine: 9}}
+    attack:
+      hidden_shift along principal: {attack: hidden_shift, attack_kwargs: {noise: cancelled, towards: principal}}
+      ipm: {attack: ipm}
