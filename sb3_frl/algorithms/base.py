@@ -511,13 +511,15 @@ class FederatedAlgorithm(BaseAlgorithm):
         spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
         return {"policy": self.policy_argument, **spaces, **values}
 
+    @staticmethod
+    def _read_parameters(given: Any, device: th.device | str) -> dict[str, Any]:
+        """What `set_parameters` is given, a dict or a file, as a dict of its own."""
+        return dict(given if isinstance(given, dict) else load_from_zip_file(given, False, device=device)[1])
+
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
-        given = load_path_or_dict
-        parameters: dict[str, Any] = dict(
-            given if isinstance(given, dict) else load_from_zip_file(given, False, device=device)[1]
-        )
+        parameters = self._read_parameters(load_path_or_dict, device)
         if "policy" in parameters:
             parameters["policy"] = for_raw_observations(self.policy, parameters["policy"])
         super().set_parameters(parameters, exact_match, device)

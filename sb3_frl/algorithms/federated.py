@@ -8,7 +8,6 @@ import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_frl.aggregators import DEFAULT_AGGREGATOR, Aggregator
@@ -142,10 +141,7 @@ class Federated(FederatedAlgorithm):
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
         """An entropy coefficient that is not given stays as it is."""
-        given = load_path_or_dict
-        parameters: dict[str, Any] = dict(
-            given if isinstance(given, dict) else load_from_zip_file(given, False, device=device)[1]
-        )
+        parameters = self._read_parameters(load_path_or_dict, device)
         others = {name: parameters.pop(name) for name in self.learners[0].other_tensors if name in parameters}
         for name, values in others.items():
             if not isinstance(values, Mapping) or values.keys() != set(map(str, range(len(self.learners)))):
