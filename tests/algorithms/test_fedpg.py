@@ -272,14 +272,15 @@ def test_training_leaves_global_random_state_and_threads_alone():
 def test_memory_does_not_grow_with_the_rounds():
     def held():
         model.learn()
+        sys._clear_type_cache()  # it keeps thousands of attribute names alive, a changing number of them
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
     model = small(n_rounds=40, attack="normalized", learning_rate=0.0).learn()
     tracemalloc.start()
-    first, second = held(), held()
+    *_, first, second = (held() for _ in range(4))  # at first, bounded buffers swap old entries for traced ones
     tracemalloc.stop()
-    assert second - first < 8_000
+    assert second - first < 4_000  # 100 bytes a round
 
 
 def test_tensorboard_has_one_run_with_rising_steps_and_every_tag():
