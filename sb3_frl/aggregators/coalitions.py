@@ -2,11 +2,12 @@
 
 For positions y with mean 0, the weights 1 + y x median(y) / variance(y) turn the mean into the median, and change
 nothing along any direction at right angles (after Lai, Rao and Vempala, 2016). An honest site that differs looks the
-same, and gets worse once it is left out. So that is done only where the mean is far from the median, and only in
-part to a few agents.
+same, and gets worse once it is left out. So agents are left out only where the mean is far from the median, and only
+in part if they are few.
 """
 
 import math
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ _UNUSUAL = 1.5, 2.5
 #: The distance from the mean to the median, for 30 agents: over the spread of the scores, over that of the positions,
 #: and over that of the positions with their noise.
 _OPPOSED, _PULLED, _BLATANT = (0.3, 0.6), (0.1, 0.3), (0.8, 1.3)
+#: The median distance from the median position, up to which agents differ by their noise alone.
+_ALIKE = 1.7
 #: The share of all agents that a test leaves out, and their number, by scores and by products. Fewer are no coalition.
 _SHARE, _FEW_OPPOSING, _FEW_DIFFERING = (0.11, 0.17), (1.0, 1.6), (2.5, 3.5)
 #: The share of an agent's deviations that is left after clipping.
@@ -27,18 +30,16 @@ _COUNTED = 0.25, 0.75
 #: What a few agents keep of their weight if they oppose the course.
 _KEPT_BY_FEW = 0.3
 
+_Values = TypeVar("_Values", np.ndarray, float)
 
-def _ramp(values: np.ndarray, low: float, high: float) -> np.ndarray:
+
+def _ramp(values: _Values, low: float, high: float) -> _Values:
     return np.minimum(np.maximum((values - low) / (high - low), 0), 1)
-
-
-def _step(value: float, low: float, high: float) -> float:
-    return min(max((value - low) / (high - low), 0.0), 1.0)
 
 
 def _tilted(tilt: np.ndarray, pull: float, ramp: tuple[float, float]) -> np.ndarray:
     """The weights 1 + tilt, as far as the pull calls for. Fewer agents show more pull by chance."""
-    if not (share := _step(pull * min(len(tilt) / 30, 1) ** 0.5, *ramp)):
+    if not (share := _ramp(pull * min(len(tilt) / 30, 1) ** 0.5, *ramp)):
         return np.ones(len(tilt))
     weights = 1 + share * tilt
     return _ramp(weights / max(geometry.middle(weights), 1.0), *_COUNTED)
@@ -47,7 +48,7 @@ def _tilted(tilt: np.ndarray, pull: float, ramp: tuple[float, float]) -> np.ndar
 def _sparing_few(weights: np.ndarray, kept: float, counts: tuple[float, float]) -> np.ndarray:
     n = len(weights)
     low, high = (max(count, share * n) for count, share in zip(counts, _SHARE, strict=True))
-    return 1 - (1 - weights) * (1 - kept * (1 - _step(n - weights.sum(), low, high)))
+    return 1 - (1 - weights) * (1 - kept * (1 - _ramp(n - weights.sum(), low, high)))
 
 
 def weights_by_score(scores: np.ndarray) -> np.ndarray:
@@ -61,25 +62,58 @@ def weights_by_score(scores: np.ndarray) -> np.ndarray:
     return _sparing_few(_tilted(offsets * (median / variance), pull, _OPPOSED), _KEPT_BY_FEW, _FEW_OPPOSING)
 
 
-def weights_by_products(products: np.ndarray) -> np.ndarray:
-    """Given the (n, n) inner products of the agents' histories."""
-    n, own = len(products), products.diagonal()
-    typical = geometry.middle(own)
-    # A coalition could otherwise hide what it shares by leaving out the noise that honest agents have.
-    products = products + np.diag(np.maximum(typical - own, 0))
-    means = products.sum(axis=0) / n
-    values, directions = geometry.eigen(products - means - means[:, None] + means.sum() / n)
-    level = max(values[n // 2], 0.7 * typical, 1e-6 * values[-1])
-    if not (level > 0 and (unusual := values > _UNUSUAL[0] * level).any()):
-        return np.ones(n)
-    # In this unit, the noise has a variance of 1 along each direction.
-    variances = values[unusual] / level
-    positions = np.ascontiguousarray(directions[:, unusual] * np.sqrt(n * variances))
-    median = geometry.median(positions)
-    distance, spread = geometry.norm(median), geometry.middle(geometry.distances_to(positions, median))
-    tilt = (positions * (median / variances * _ramp(variances, *_UNUSUAL))).sum(axis=1)
-    coalition = _sparing_few(_tilted(tilt, distance / (spread + 1e-30), _PULLED), 1.0, _FEW_DIFFERING)
-    return np.minimum(coalition, _tilted(tilt, distance / math.hypot(1, spread), _BLATANT))
+class Positions(NamedTuple):
+    """The agents' histories along the k directions in which they spread unusually far, the widest last.
+
+    In this unit, the noise has a variance of 1 along each direction.
+    """
+
+    #: (n, k), with a mean of 0. (k,): their variances and their medians.
+    values: np.ndarray
+    variances: np.ndarray
+    median: np.ndarray
+
+    @classmethod
+    def of(cls, products: np.ndarray) -> "Positions":
+        """Given the (n, n) inner products of the histories."""
+        n, own = len(products), products.diagonal()
+        typical = geometry.middle(own)
+        # A coalition could otherwise hide what it shares by leaving out the noise that honest agents have.
+        products = products + np.diag(np.maximum(typical - own, 0))
+        means = products.sum(axis=0) / n
+        values, directions = geometry.eigen(products - means - means[:, None] + means.sum() / n)
+        level = max(values[n // 2], 0.7 * typical, 1e-6 * values[-1])
+        if not (level > 0 and (unusual := values > _UNUSUAL[0] * level).any()):
+            return cls(np.zeros((n, 0)), np.zeros(0), np.zeros(0))
+        variances = values[unusual] / level
+        positions = np.ascontiguousarray(directions[:, unusual] * np.sqrt(n * variances))
+        return cls(positions, variances, geometry.median(positions))
+
+    def diversity(self) -> float:
+        """1 if most agents are alike but for their noise, and more if they differ along the widest direction."""
+        if not len(self.median):
+            return 1.0
+        return max(geometry.middle(np.abs(self.values[:, -1] - self.median[-1])) / _ALIKE, 1) ** 2
+
+    def weights(self, diversity: float) -> np.ndarray:
+        """The more diverse the agents are, the harder a group must pull to be left out."""
+        if not len(self.median):
+            return np.ones(len(self.values))
+        positions, variances, median = self
+        distance, spread = geometry.norm(median), geometry.middle(geometry.distances_to(positions, median))
+        tilt = (positions * (median / variances * _ramp(variances, *_UNUSUAL))).sum(axis=1)
+        pull = distance / (spread * diversity + 1e-30)
+        coalition = _sparing_few(_tilted(tilt, pull, _PULLED), 1.0, _FEW_DIFFERING)
+        return np.minimum(coalition, _tilted(tilt, distance / math.hypot(1, spread), _BLATANT))
+
+    def levelled(self, weights: np.ndarray) -> np.ndarray:
+        """Weights with the same sum, whose mean along the widest direction is the median under these."""
+        if not (len(self.median) and (total := weights.sum())):
+            return weights
+        offsets = self.values[:, -1] - (self.values[:, -1] * weights).sum() / total
+        order = np.argsort(offsets)
+        median = np.interp(total / 2, np.cumsum(weights[order]) - weights[order] / 2, offsets[order])
+        return weights * (1 + offsets * (median / (geometry.dot(weights, offsets**2) / total + 1e-9)))
 
 
 def weights_by_length(unclipped: np.ndarray) -> np.ndarray:

@@ -11,8 +11,8 @@ from sb3_frl import geometry
 from sb3_frl.aggregators.base import Context
 from sb3_frl.aggregators.centres import clipping_factors
 from sb3_frl.aggregators.coalitions import (
+    Positions,
     weights_by_length,
-    weights_by_products,
     weights_by_score,
     weights_of_originals,
 )
@@ -29,6 +29,8 @@ _LENGTH_KEPT = 0.9
 _RECOVERY = 0.04
 #: The share of the median agent's squared deviations below which an agent is not compared with others.
 _QUIET = 0.05
+#: The rounds after which the metric fits, so that noise no longer makes agents look diverse.
+_SETTLED = 15
 #: The most agents that are compared with each other, so that the cost grows with N and not with its square.
 COMMITTEE = 128
 
@@ -51,6 +53,9 @@ class Evidence(NamedTuple):
     silence: np.ndarray
     #: (N,): the order in which the agents are dealt to committees.
     order: np.ndarray
+    #: (2,): a running mean of how much most agents differ from each other, and the most that it has been. The latter
+    #: counts: once the easier sites have learned their task they look alike, and the hardest look like a coalition.
+    diversity: np.ndarray
     #: The rounds in which there was anything to learn from.
     n_rounds: np.ndarray
 
@@ -66,6 +71,7 @@ class Evidence(NamedTuple):
             lengths=np.zeros((2, n)),
             silence=np.ones(n),
             order=np.arange(n) if n <= COMMITTEE else context.rng.permutation(n),
+            diversity=np.ones(2),
             n_rounds=np.zeros(()),
         )
 
@@ -100,8 +106,7 @@ def _median_of(rows: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 
 def shortened(vector: np.ndarray, most: float) -> np.ndarray:
-    length = geometry.norm(vector)
-    return vector if length <= most else vector * (most / length)
+    return vector * clipping_factors(geometry.norms(vector[None]), most)
 
 
 class Deviations:
@@ -163,8 +168,15 @@ def _evened(energies: np.ndarray, silence: float) -> np.ndarray:
     return np.minimum((1.1 * geometry.middle(energies) + 1e-30) / (energies + 1e-30), 1) ** min(2 * silence, 1)
 
 
+def _more_diversity(old: Evidence, by_committee: list[float]) -> np.ndarray:
+    if not by_committee or old.n_rounds < _SETTLED:
+        return old.diversity
+    mean = _MEANS_KEPT * old.diversity[0] + (1 - _MEANS_KEPT) * geometry.middle(np.array(by_committee))
+    return np.array([mean, max(mean, old.diversity[1])])
+
+
 def weigh(old: Evidence, now: Deviations, course: np.ndarray) -> tuple[Evidence, np.ndarray, np.ndarray]:
-    """The evidence with this round's rows in it, (N,) weights, and (N,) factors that even out the agents' volumes.
+    """The evidence with this round's rows in it, (N,) weights, and the (N,) shares of the mean, which sum to 1.
 
     An agent's weight is the least that any test gives it.
 
@@ -177,7 +189,8 @@ def weigh(old: Evidence, now: Deviations, course: np.ndarray) -> tuple[Evidence,
     standing, heard = old.standing.copy(), now.places[now.fresh]
     standing[heard] = np.minimum(standing[heard] + max(_RECOVERY, 1 / (1 + float(old.n_rounds))), 1)
     plausibility, gains = old.plausibility.copy(), now.gains[1] * ~now.silent  # zeros are no copies of each other
-    volumes, count = np.ones(len(weights)), -(-len(old.order) // COMMITTEE)
+    shares, count = np.zeros(len(weights)), -(-len(old.order) // COMMITTEE)
+    diversity, diversities = float(old.diversity[1]), []
     for committee in (old.order[index::count] for index in range(count)):
         if not len(seats := np.flatnonzero(now.sources[committee] >= 0)):
             continue
@@ -186,16 +199,18 @@ def weigh(old: Evidence, now: Deviations, course: np.ndarray) -> tuple[Evidence,
         together = products[pairs] + geometry.inner_products(now.white[own]) * (gains[own, None] * gains[own])
         products[pairs], energies = together, together.diagonal()
         plausibility[present] = np.minimum(weights_of_originals(together), weights_by_length(now.unclipped[present]))
-        weights[present] = plausibility[present]
+        weights[present] = shares[present] = plausibility[present]
         # Agents with next to nothing to say are harmless. Compared with them, all others would look like a coalition.
         if (left := (weights[present] > 0) & (energies >= _QUIET * geometry.middle(energies))).any():
             agents, together = present[left], together[left][:, left]
-            steady = weights_by_products(geometry.inner_products(trails[agents]))
-            standing[agents] = np.minimum(np.minimum(standing[agents], steady), weights_by_products(together))
+            steady, lately = Positions.of(geometry.inner_products(trails[agents])), Positions.of(together)
+            diversities.append(steady.diversity())
+            standing[agents] = np.min([standing[agents], steady.weights(diversity), lately.weights(diversity)], axis=0)
             tests = [weights[agents], standing[agents], *map(weights_by_score, scores[:, agents])]
             weights[agents] = np.min(tests, axis=0)
-            volumes[agents] = _evened(energies[left], now.silence[agents].mean())
+            shares[agents] = steady.levelled(weights[agents] * _evened(energies[left], now.silence[agents].mean()))
     new = old._replace(
+        diversity=_more_diversity(old, diversities),
         products=products,
         trails=trails,
         scores=scores,
@@ -206,4 +221,6 @@ def weigh(old: Evidence, now: Deviations, course: np.ndarray) -> tuple[Evidence,
         silence=now.silence,
         n_rounds=np.asarray(old.n_rounds + now.has_news),
     )
-    return new, weights if weights.any() else 1.0 * (now.sources >= 0), volumes
+    if not weights.any():
+        weights[:] = shares[:] = now.sources >= 0
+    return new, weights, shares / shares.sum()

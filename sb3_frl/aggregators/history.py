@@ -115,10 +115,10 @@ class History(Rule):
             new = old.faded(_MOST_MOMENTUM if context.momentum else 0.0)
             return Outcome(np.zeros(d), np.full(n, float(known.n_rounds > _PATIENCE)), _state(known, new, metric))
         now = Deviations(rows, context, metric, known)
-        known, weights, volumes = weigh(known, now, old.course)
+        known, weights, shares = weigh(known, now, old.course)
         new = old.advanced(now, _beta(context, now, float(known.n_rounds)))
 
-        shares, weights = weights * volumes / geometry.dot(weights, volumes), weights[now.places]
+        weights = weights[now.places]
         reach = geometry.middle(geometry.norms(new.deviations)[now.places])
         result = new.centre + shortened(geometry.weighted_sum(shares, new.deviations), reach)
         white = metric.applied(result)

@@ -27,7 +27,7 @@ class FedPG(FederatedAlgorithm):
     :param n_agents: Agents in all: 30, or the number of envs in a list, or in a VecEnv whose envs differ.
     :param n_groups: Independent groups. Above 1, ``policy`` is an `EnsembleVotingPolicy`.
     :param n_rounds: The most rounds in one ``learn()`` call.
-    :param estimator: ``"damped"``, ``"baseline"``, ``"whitened"``, ``"gpomdp"`` or ``"reinforce"``.
+    :param estimator: ``"restrained"``, ``"damped"``, ``"baseline"``, ``"whitened"``, ``"gpomdp"`` or ``"reinforce"``.
     :param momentum: The agents' beta. By default 0.4 with ``history``, which keeps it for them, and 0 with
         ``fedpg_br``. With any other rule 0.8, rising as the default rate falls.
     :param normalize_observations: Make the policy normalise vector observations. By default it does, unless it has
@@ -69,7 +69,7 @@ class FedPG(FederatedAlgorithm):
         n_agents: int | None = None,
         n_groups: int = 1,
         n_rounds: int | None = None,
-        estimator: str = "damped",
+        estimator: str = "restrained",
         estimator_kwargs: dict[str, Any] | None = None,
         momentum: float | None = None,
         normalize_observations: bool | None = None,

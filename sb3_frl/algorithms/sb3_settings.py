@@ -109,4 +109,6 @@ def for_fedpg(source: BaseAlgorithm, policy: Any, options: dict[str, Any]) -> di
         )
     if isinstance(policy, str):  # FedPG's default is another
         options["net_arch"] = _plain(own.net_arch)
-    return {"policy": policy, "policy_kwargs": options or None, "gamma": max(vars(source)["gamma"], LEAST_GAMMA)}
+    arguments = {"policy": policy, "policy_kwargs": options or None, "gamma": max(vars(source)["gamma"], LEAST_GAMMA)}
+    # A trained policy is sure of its actions, and the default estimator would make it less so.
+    return arguments | {"estimator": "damped"} if source.num_timesteps else arguments

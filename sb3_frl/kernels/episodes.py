@@ -76,6 +76,19 @@ class Work(NamedTuple):
     fresh_episodes: np.ndarray
 
 
+class Tile(NamedTuple):
+    """Scratch memory for one gradient pass, and the constants of its objective."""
+
+    #: Rows of TILE_STRIDE: the network's units, and the weights followed by the actions.
+    units: np.ndarray
+    extras: np.ndarray
+    #: Where each sample is on the tape.
+    places: np.ndarray
+    #: As in `Block`, and as in `Episodes`.
+    bounds: np.ndarray
+    penalty: float
+
+
 @inline
 def _zero() -> int:
     """A counter that starts as a literal 0 has Numba compile its callees twice: for 0, and for any integer."""
@@ -258,10 +271,9 @@ def _gather(values: Any, places: Any, count: int, target: Any, samples: int) -> 
 
 
 @helper
-def _add_tile(
-    parameters: Any, shape: Any, tape: Any, places: Any, count: int, units: Any, extras: Any, gradient: Any
-) -> None:
-    """Add the weighted scores of the steps at `places` on the tape. The first row of `extras` holds their weights."""
+def _add_tile(parameters: Any, shape: Any, tape: Any, tile: Any, count: int, gradient: Any) -> None:
+    """Add the weighted scores of the tile's first `count` steps."""
+    units, extras, places = tile.units, tile.extras, tile.places
     stride, samples, zero = np.intp(TILE_STRIDE), (count + LANES - 1) // LANES * LANES, fill(row(units, 0), 0.0)
     _gather(tape.values, places, tape.n_inputs, units, count)
     _gather(tape.values[tape.n_inputs * LANES :], places, tape.n_actions, extras[stride:], count)
@@ -271,7 +283,7 @@ def _add_tile(
         for i in range(1 + tape.n_actions):
             store(extras, i * stride + count, zero)
     outputs = forward(parameters, shape, units, stride, samples)
-    heads.differentiate(parameters, shape, units, outputs, extras, stride, samples, gradient)
+    heads.differentiate(parameters, shape, units, outputs, tile, stride, samples, gradient)
     backward(parameters, shape, units, stride, samples, outputs, gradient)
 
 
@@ -285,9 +297,7 @@ def score(
     weights: Any,
     lengths: Any,
     gradients: Any,
-    units: Any,
-    extras: Any,
-    places: Any,
+    tile: Any,
 ) -> None:
     """Add to each agent's row of `gradients` its sum of weight times grad log pi. Steps of weight 0 cost nothing.
 
@@ -305,11 +315,11 @@ def score(
                 chosen = nonzero(if_less(numbers, stop - first, weight, 0.0))
                 while chosen:
                     e, chosen = first + trailing_zeros(chosen), chosen & (chosen - 1)
-                    extras[np.uint64(count)] = weights[np.uint64(t * width + e)]
-                    places[np.uint64(count)] = tape.origins[np.uint64(e)] + t * pass_size
+                    tile.extras[np.uint64(count)] = weights[np.uint64(t * width + e)]
+                    tile.places[np.uint64(count)] = tape.origins[np.uint64(e)] + t * pass_size
                     count += 1
                     if count == TILE:
-                        _add_tile(parameters, shape, tape, places, count, units, extras, gradients[agent])
+                        _add_tile(parameters, shape, tape, tile, count, gradients[agent])
                         count = _zero()
         if count > 0:
-            _add_tile(parameters, shape, tape, places, count, units, extras, gradients[agent])
+            _add_tile(parameters, shape, tape, tile, count, gradients[agent])

@@ -7,7 +7,7 @@ A Gaussian's log deviations are the first parameters, so ``shape[2]`` is its num
 import math
 from typing import Any
 
-from sb3_frl.kernels.functions import exp, lane_uniforms, normal, random_bits, sigmoid
+from sb3_frl.kernels.functions import clip, exp, lane_uniforms, normal, random_bits, sigmoid
 from sb3_frl.kernels.jit import helper, inline
 from sb3_frl.kernels.lanes import row, set_row
 from sb3_frl.kernels.mlp import through
@@ -15,6 +15,8 @@ from sb3_frl.kernels.simd import LANES, fill, floor, if_less, load, maximum, min
 
 #: The policy's draw, and two for each of the two overrides.
 DRAWS_PER_STEP = 8
+#: Where saturation begins: a logit this far below the largest, or a mean this many deviations outside the bounds.
+FREE_GAP, FREE_DEVIATIONS = 2.0, 1.0
 
 
 @inline
@@ -68,34 +70,47 @@ def override(shape: Any, bounds: Any, rule: Any, keys: Any, counter: int, action
 
 
 @inline
-def differentiate(
-    parameters: Any, shape: Any, units: Any, outputs: int, extras: Any, stride: int, samples: int, gradient: Any
-) -> None:
-    """Turn the outputs into the derivatives of weight times log pi, and add those of the log deviations to `gradient`.
+def _too_low(logit: Any, largest: Any) -> Any:
+    return maximum(largest - logit - FREE_GAP, 0.0)
 
-    The rows of `extras` are the weights, then the actions.
+
+@inline
+def differentiate(
+    parameters: Any, shape: Any, units: Any, outputs: int, tile: Any, stride: int, samples: int, gradient: Any
+) -> None:
+    """Turn the outputs into the derivatives of weight x log pi - penalty x |weight| x saturation.
+
+    Those of the log deviations are added to `gradient`. The rows of `tile.extras` are the weights, then the actions.
     """
-    count, activation = shape[len(shape) - 1], shape[1]
+    count, activation, extras, penalty = shape[len(shape) - 1], shape[1], tile.extras, tile.penalty
     if shape[2]:
         for i in range(count):
             precision, at = math.exp(-2.0 * parameters[i]), outputs + i * stride
+            margin = FREE_DEVIATIONS * math.exp(parameters[i])
+            low, high = tile.bounds[0, i] - margin, tile.bounds[1, i] + margin
             for s in range(0, samples, LANES):
                 weight, mean = load(extras, s), load(units, at + s)
                 error = load(extras, (1 + i) * stride + s) - mean
-                store(units, at + s, through(weight * error * precision, mean, activation))
+                delta = weight * error - penalty * abs(weight) * (mean - clip(mean, low, high))
+                store(units, at + s, through(delta * precision, mean, activation))
                 gradient[i] += total(weight * (error * error * precision - 1.0))
         return
     for s in range(0, samples, LANES):
         weight, action, at = load(extras, s), load(extras, stride + s), outputs + s
+        pull = abs(weight) * (penalty / count)
         if count == 2:
             first, second = load(units, at), load(units, at + stride)
-            delta = weight * (action - sigmoid(second - first))
+            gap = second - first
+            delta = weight * (action - sigmoid(gap)) - pull * (gap - clip(gap, -FREE_GAP, FREE_GAP))
             store(units, at, through(-delta, first, activation))
             store(units, at + stride, through(delta, second, activation))
         else:
             largest, sums = _softmax_terms(units, at, stride, count)
-            share = weight / sums
+            share, lifts = weight / sums, fill(sums, 0.0)
+            for i in range(count):
+                lifts += _too_low(load(units, at + i * stride), largest)
             for i in range(count):
                 logit = load(units, at + i * stride)
                 delta = if_less(abs(action - i), 0.5, weight, 0.0) - share * exp(logit - largest)
+                delta += pull * if_less(logit, largest, _too_low(logit, largest), -lifts)
                 store(units, at + i * stride, through(delta, logit, activation))

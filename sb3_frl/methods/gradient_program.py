@@ -66,6 +66,7 @@ class GradientProgram(Program):
         if self._scale_rewards:
             _scale_rewards(episodes)
         self.estimator(episodes, self.gamma)
+        episodes.penalty = self.estimator.penalty_in(job.broadcast.round)
         return episodes
 
     def work(self, job: Job) -> list[Reply | Fault]:

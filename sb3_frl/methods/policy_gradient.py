@@ -41,7 +41,7 @@ POLICIES: dict[str, type[BasePolicy]] = {
     "MultiInputPolicy": MultiInputPolicy,
 }
 #: That rule has a memory of its own. More momentum only adds a lag, with which attackers can make training swing.
-HISTORY_MOMENTUM = 0.4
+HISTORY_MOMENTUM = 0.6
 #: The default width of both layers, for observations of up to as many values. It is three times as fast as SB3's 64.
 SMALL_WIDTH = 32
 

@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 
 #: Leaves a forbidden action no probability, and log-probabilities and their gradients finite.
 _FORBIDDEN = -1e30
+#: A logit that is at least this far below the largest is that of a forbidden action.
+MASKED_GAP = -_FORBIDDEN / 2
 
 
 def value_counts(space: spaces.Space) -> np.ndarray:

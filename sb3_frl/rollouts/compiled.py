@@ -186,19 +186,15 @@ class CompiledEngine:
 
     def gradients(self, parameters: np.ndarray, episodes: Episodes) -> np.ndarray:
         gradients = np.zeros((len(episodes.agents), len(parameters)), np.float32)
-        kernels.score(
-            parameters,
-            self._mlp.shape,
-            episodes.batch_size,
-            episodes.tape,
-            episodes.width,
-            episodes.buffer,
-            episodes.lengths,
-            gradients,
-            scratch("units", self._mlp.n_units * kernels.TILE_STRIDE),
-            scratch("extras", (1 + self._dynamics.n_actions) * kernels.TILE_STRIDE),
-            scratch("places", kernels.TILE, np.int64),
+        tile = kernels.Tile(
+            units=scratch("units", self._mlp.n_units * kernels.TILE_STRIDE),
+            extras=scratch("extras", (1 + self._dynamics.n_actions) * kernels.TILE_STRIDE),
+            places=scratch("places", kernels.TILE, np.int64),
+            bounds=self._bounds,
+            penalty=episodes.penalty,
         )
+        steps = episodes.batch_size, episodes.tape, episodes.width, episodes.buffer, episodes.lengths
+        kernels.score(parameters, self._mlp.shape, *steps, gradients, tile)
         return gradients
 
     def steps(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:

@@ -36,6 +36,8 @@ class Episodes:
     moments: np.ndarray | None = None
     #: By episode: the numbers from its last ``info`` that are logged, where it has any.
     infos: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+    #: The factor on the policy's saturation in the objective, which the estimator decides.
+    penalty: float = 0.0
 
     @property
     def values(self) -> np.ndarray:
@@ -84,7 +86,7 @@ class Engine(Protocol):
         """
 
     def gradients(self, parameters: np.ndarray, episodes: Episodes) -> np.ndarray:
-        """(agents, d): each agent's sum of weight times grad log pi."""
+        """(agents, d): the gradient of each agent's sum of weight x log pi - penalty x |weight| x saturation."""
 
     def log_probs(self, candidates: Sequence[np.ndarray], episodes: Episodes) -> np.ndarray:
         """For each set of parameters: log pi of the steps, up to a constant, in the order of ``values[alive()]``."""

@@ -23,6 +23,9 @@ class Estimator:
         """Turn reward-to-go into weights."""
         raise NotImplementedError
 
+    def penalty_in(self, round_: int) -> float:
+        return 0.0
+
 
 @options
 class Reinforce(Estimator):
@@ -91,7 +94,21 @@ class Damped(Estimator):
         _standardise_times(episodes, self.floor)
 
 
+@options
+class Restrained(Damped):
+    """`Damped`, with a penalty on saturation: where a policy has stopped trying other actions, nothing corrects it.
+
+    Each step adds -p x |weight| x saturation to the objective, where p = penalty / (1 + round / 40).
+    With K actions, saturation = sum(max(0, largest logit - logit - 2)^2) / 2K. With a Box it is
+    sum(max(0, z - 1)^2) / 2, where the mean action is z deviations outside its bounds.
+    """
+
+    penalty: NonNegativeFloat = 0.08
+
+    def penalty_in(self, round_: int) -> float:
+        return self.penalty / (1 + round_ / 40)
+
+
 ESTIMATORS: Registry[Estimator] = Registry(
-    "estimator",
-    {"reinforce": Reinforce, "gpomdp": Gpomdp, "whitened": Whitened, "baseline": Baseline, "damped": Damped},
+    "estimator", {cls.__name__.lower(): cls for cls in (Reinforce, Gpomdp, Whitened, Baseline, Damped, Restrained)}
 )

@@ -248,7 +248,7 @@ class GeneralEngine:
         with unvalidated():
             for index in range(len(episodes.agents)):
                 steps = np.flatnonzero((owners == index) & (weights != 0))
-                rows.append(self._network.gradient(tape, steps, weights[steps]))
+                rows.append(self._network.gradient(tape, steps, weights[steps], episodes.penalty))
         return np.array(rows)
 
     def log_probs(self, candidates: Sequence[np.ndarray], episodes: Episodes) -> np.ndarray:
@@ -266,7 +266,7 @@ class GeneralEngine:
         with unvalidated(), np.errstate(over="ignore", invalid="ignore"):
             actions = self._sampler.sample(*self._network.outputs(observations), noise)
             step = np.arange(1)
-            self._network.gradient(Tape(observations, actions, None, step, step), step, np.ones(1, np.float32))
+            self._network.gradient(Tape(observations, actions, None, step, step), step, np.ones(1, np.float32), 1.0)
 
     def close(self) -> None:
         self._cache.close()

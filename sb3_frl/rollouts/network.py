@@ -11,7 +11,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_frl.errors import NotCompilableError
 from sb3_frl.federation.messages import Broadcast
-from sb3_frl.policies.masks import restricted
+from sb3_frl.kernels.heads import FREE_DEVIATIONS, FREE_GAP
+from sb3_frl.policies.masks import MASKED_GAP, restricted
 from sb3_frl.policies.mlp import Mlp, as_mlp
 from sb3_frl.policies.normalization import Observations, PolicyScaling, scaled
 from sb3_frl.policies.vectors import Flat, split
@@ -35,6 +36,21 @@ class Tape(NamedTuple):
 
 def _logits(law: Any) -> th.Tensor:
     return th.cat([part.logits for part in (law if isinstance(law, list) else [law])], dim=1)
+
+
+def _saturation(law: Any, space: Any) -> th.Tensor:
+    """For each step, as the estimator `Restrained` defines it. An action that is masked out does not count."""
+    if isinstance(law, list):
+        return th.stack([_saturation(part, space) for part in law]).sum(dim=0)
+    if isinstance(law, th.distributions.Normal):
+        low, high = (law.loc.new_tensor(bound.ravel()) for bound in (space.low, space.high))
+        outside = th.maximum(low - law.loc, law.loc - high) / law.scale.detach()
+        return (outside - FREE_DEVIATIONS).relu().square().sum(dim=1) / 2
+    is_binary = isinstance(law, th.distributions.Bernoulli)
+    gaps = law.logits.abs() if is_binary else law.logits.amax(dim=1, keepdim=True) - law.logits
+    allowed = gaps < MASKED_GAP
+    squares = (gaps * allowed - FREE_GAP).relu().square().sum(dim=1)
+    return squares / (4 if is_binary else 2 * allowed.sum(dim=1))
 
 
 def trainable_mlp(policy: ActorCriticPolicy, learning: Flat) -> Mlp:
@@ -93,7 +109,8 @@ class Network:
             return law.loc.numpy(force=True), law.scale.numpy(force=True)
         return _logits(law).numpy(force=True), None
 
-    def _log_probs(self, tape: Tape, steps: np.ndarray) -> Iterator[th.Tensor]:
+    def _laws(self, tape: Tape, steps: np.ndarray) -> Iterator[tuple[Any, th.Tensor]]:
+        """For each chunk of the steps: torch's distribution, or a list of them, and log pi of the actions taken."""
         for start in range(0, len(steps), self._chunk):
             chunk = steps[start : start + self._chunk]
             law = self._policy.get_distribution(self._policy.obs_to_tensor(select(tape.observations, chunk))[0])
@@ -101,18 +118,20 @@ class Network:
                 masks = th.as_tensor(tape.masks[chunk], device=self._policy.device)
                 law = law.proba_distribution(restricted(_logits(law.distribution), masks, self._policy.action_space))
             taken = th.as_tensor(tape.actions[chunk], device=self._policy.device)
-            yield law.log_prob(taken.flatten() if self._discrete else taken)
+            yield law.distribution, law.log_prob(taken.flatten() if self._discrete else taken)
 
     def log_probs(self, tape: Tape, steps: np.ndarray) -> np.ndarray:
         with th.no_grad():
-            return th.cat(list(self._log_probs(tape, steps))).numpy(force=True)
+            return th.cat([log_probs for _, log_probs in self._laws(tape, steps)]).numpy(force=True)
 
-    def gradient(self, tape: Tape, steps: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The sum over the chosen steps of weight times grad log pi."""
+    def gradient(self, tape: Tape, steps: np.ndarray, weights: np.ndarray, penalty: float) -> np.ndarray:
+        """That of the sum over the chosen steps of weight x log pi - penalty x |weight| x saturation."""
         total = th.zeros(self._learning.size, device=self._policy.device)
         chunks = th.as_tensor(weights, device=total.device).split(self._chunk)
         with th.enable_grad():
-            for log_probs, chunk in zip(self._log_probs(tape, steps), chunks, strict=False):
-                parts = th.autograd.grad(log_probs, self._learning.tensors, chunk, materialize_grads=True)
+            for (law, terms), chunk in zip(self._laws(tape, steps), chunks, strict=False):
+                if penalty:
+                    terms = terms - penalty * chunk.sign() * _saturation(law, self._policy.action_space)
+                parts = th.autograd.grad(terms, self._learning.tensors, chunk, materialize_grads=True)
                 total += th.cat([part.flatten() for part in parts])
         return total.numpy(force=True)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sb3_frl import Federated, FedPG, Outcome, geometry
 from sb3_frl.aggregators import evidence, make_pipeline
 from sb3_frl.aggregators.base import Round
-from sb3_frl.aggregators.coalitions import weights_by_score
+from sb3_frl.aggregators.coalitions import Positions, weights_by_score
 
 
 def results(rounds, **known):
@@ -55,6 +55,28 @@ def test_a_site_that_differs_counts_until_it_is_far_beyond_the_others():
         rounds[:, 0] += size * shift
         found.append(list(results(rounds))[-1].weights[0])
     assert found[0] > 0.25 and found[1] == 0
+
+
+def test_levelled_weights_give_the_median_along_the_widest_direction_and_the_mean_across_it():
+    histories = np.array([[-1, 5], [0, -8], [1, 3], [2, 0], [400, 0]]) @ np.eye(2, 5) + 0.01 * np.eye(5)
+    mean = Positions.of(histories @ histories.T).levelled(np.ones(5)) @ histories / 5
+    np.testing.assert_allclose(mean[:2], [1, 0], atol=0.05)
+
+
+def test_two_of_eight_who_pull_steadily_do_not_move_the_result_even_if_they_still_count():
+    rounds, shift = np.random.default_rng(0).normal(size=(60, 8, 150)), 0.25 * np.ones(150)
+    rounds[:, :2] += shift
+    found = list(results(rounds))[30:]
+    assert np.mean([result.weights[:2] for result in found]) > 0.5
+    assert np.mean([result.update for result in found]) < 0.4 * rounds[30:].mean()
+
+
+@pytest.mark.parametrize(("earlier_spread", "counts"), [(0, False), (1, True)])
+def test_a_fifth_of_the_agents_who_differ_count_if_all_have_differed_before(earlier_spread, counts):
+    rounds, shift = noise(140) + 3, np.random.default_rng(1).normal(size=150)
+    rounds[:30] += earlier_spread * np.linspace(1, -1, 30)[:, None] * shift
+    rounds[30:, :6] += 0.2 * shift
+    assert (np.mean([result.weights[:6] for result in list(results(rounds))[110:]]) > 0.6) == counts
 
 
 def test_a_copy_and_its_victim_count_as_one_and_more_copies_as_none():

@@ -28,7 +28,7 @@ SUITE = {
     "heating, 8 sites": ("suite_heating", 2),
 }
 #: The seeds that the worst three attacks get besides the sweep's own.
-MORE_SEEDS = list(range(13, 20))
+MORE_SEEDS = list(range(23, 30))
 
 
 def by_attack(runs, everywhere=False):
@@ -134,7 +134,7 @@ def picture():
 
 
 def run_sweep(name):
-    """Screen its attacks, and then give the worst three more seeds."""
+    """Screen its attacks, give the worst three more seeds, and see on one seed which of all do harm to `fedavg`."""
     folder = Path("runs", name)
     sweep(name, folder)
     export(name, folder)
@@ -143,6 +143,9 @@ def run_sweep(name):
     three = {attack: grid["attack"][attack] for attack in list(screened(name))[:3]}
     sweep(keys | {"seeds": MORE_SEEDS, "grid": grid | {"attack": three}}, folder)
     export(f"{name}_worst", folder)
+    undefended = {"undefended": grid["method"]["default"] | {"aggregator": "fedavg"}}
+    sweep(keys | {"seeds": keys["seeds"][:1], "grid": grid | {"method": undefended}}, folder)
+    export(f"{name}_undefended", folder)
 
 
 def main():

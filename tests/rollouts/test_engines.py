@@ -1,3 +1,4 @@
+import functools
 import os
 
 import gymnasium as gym
@@ -33,19 +34,34 @@ def played(model, attacks=None):
     )
     if model.engine_name == "compiled":
         inputs, actions = program.engine.steps(episodes)
+        inputs = inputs.reshape(-1, *model.observation_space.shape)
         return program.engine, broadcast, episodes, inputs / 2 - 0.01 if model.normalizes else inputs, actions
     order = np.lexsort((episodes.tape.episodes, episodes.tape.times))
     return program.engine, broadcast, episodes, select(episodes.tape.observations, order), episodes.tape.actions[order]
 
 
-def check_against_autograd(model):
+def saturation(law, space):
+    """For each step, straight from the definition."""
+    if isinstance(space, spaces.Box):
+        nearest = law.mean.clamp(th.tensor(space.low.ravel()), th.tensor(space.high.ravel()))
+        return ((law.mean - nearest).abs() / law.stddev.detach() - 1).clamp(min=0).pow(2).sum(1) / 2
+    if isinstance(space, spaces.MultiBinary):
+        components = [th.stack([0 * logits, logits], 1) for logits in law.logits.T]
+    else:
+        components = [part.logits for part in (law if isinstance(law, list) else [law])]
+    return sum((each.max(1, keepdim=True).values - each - 2).clamp(min=0).pow(2).mean(1) / 2 for each in components)
+
+
+def check_against_autograd(model, penalty=0.0):
     engine, broadcast, episodes, observations, actions = played(model)
     policy, alive = model.policy, episodes.alive()
     shape = (-1,) if isinstance(model.action_space, spaces.Discrete) else (len(actions), -1)
     log_probs = policy.evaluate_actions(policy.obs_to_tensor(observations)[0], th.as_tensor(actions).reshape(shape))[1]
     owners, step_weights = alive.nonzero()[1] // episodes.batch_size, th.as_tensor(episodes.values[alive])
+    saturations = saturation(policy.action_dist.distribution, model.action_space)
+    assert saturations.any() or not penalty
     for index, row in enumerate(engine.gradients(broadcast.parameters, episodes)):
-        objective = (log_probs * step_weights)[owners == index].sum()
+        objective = (log_probs * step_weights - penalty * step_weights.abs() * saturations)[owners == index].sum()
         parts = th.autograd.grad(objective, list(policy.parameters()), retain_graph=True, allow_unused=True)
         expected = th.cat([part.flatten() for part in parts if part is not None]).numpy()
         assert np.abs(expected).max() > 0
@@ -99,6 +115,31 @@ def test_every_kind_of_space_has_the_right_gradient_and_learns(policy, action_sp
     assert make().action_space.contains(model.predict(make().reset(seed=0)[0])[0])
 
 
+@pytest.mark.parametrize(
+    ("env", "engine"),
+    [
+        *((env, engine) for env in ("CartPole-v1", "Taxi-v4", "Pendulum-v1") for engine in ("compiled", "general")),
+        *((functools.partial(Guess, space, None, np.array(target)), "general") for _, space, _, target in SPACES[1:4]),
+    ],
+)
+def test_the_penalty_on_saturation_matches_autograd(env, engine):
+    model = small(env, n_agents=2, batch_size=16, engine=engine, estimator_kwargs={"penalty": 0.5}, horizon=30)
+    layer = model.policy.action_net
+    layer.weight.data *= 100
+    layer.bias.data += th.linspace(3.0, -0.5, len(layer.bias))
+    check_against_autograd(model, 0.5)
+
+
+def test_the_penalty_brings_back_a_policy_whose_actions_are_all_clipped():
+    def mean_action(estimator):
+        model = small("Pendulum-v1", n_rounds=60, learning_rate=0.05, estimator=estimator, aggregator="fedavg")
+        model.policy.action_net.bias.data += 20
+        with th.no_grad():
+            return model.learn().policy.get_distribution(th.tensor([[-1.0, 0.0, 0.0]])).mode().item()
+
+    assert mean_action("restrained") < 5 < 10 < mean_action("damped")
+
+
 def test_an_update_holds_no_critic():
     model = small(policy=ActorCriticPolicy)
     assert model.engine_name == "compiled"
@@ -144,7 +185,7 @@ def reference_weights(name, rewards, gamma):
         return [(g - g.mean()) / g.std(ddof=1) / n_steps if len(g) > 1 else 0 * g for g in to_go]
     centred = [np.array([v - np.mean([h[t] for h in to_go if len(h) > t]) for t, v in enumerate(g)]) for g in to_go]
     size = np.sqrt(np.mean(np.concatenate(centred) ** 2))
-    if name == "damped" and len(set(map(len, rewards))) == 1:
+    if name in ("damped", "restrained") and len(set(map(len, rewards))) == 1:
         size = np.clip(0.2 * np.sqrt(np.mean(np.mean(to_go, axis=0) ** 2)), size, 100 * size)
     return [c / size / n_steps for c in centred]
 

@@ -1,6 +1,6 @@
 title: "Acrobot"
 env: Acrobot-v1
-seeds: [10, 11, 12]
+seeds: [20, 21, 22]
 test_episodes: 20
 curve_points: 4
 metrics: [detection_precision, detection_recall, false_alarms]
@@ -22,6 +22,29 @@ grid:
       false_reports: {attack: false_reports}
       sign_flip: {attack: sign_flip}
       adaptive: {attack: adaptive}
+      hidden_shift of 1: {attack: hidden_shift, attack_kwargs: {size: 1}}
+      decoy: {attack: decoy}
+      decoy along the shift: {attack: decoy, attack_kwargs: {decoys: spread}}
+      sign_flip in bursts: {attack: sign_flip, attack_kwargs: {start_round: 20, burst: 2, pause: 18}}
+      sleeper: {attack: hidden_shift, attack_kwargs: {size: 4, start_round: 50}}
+      random_action: {attack: random_action}
+      constant_action: {attack: constant_action}
+      reward_flip: {attack: reward_flip}
+      reward_shuffle: {attack: reward_shuffle}
+      random_noise: {attack: random_noise}
+      zero: {attack: zero}
+      nan: {attack: nan}
+      variance: {attack: variance}
+      trim: {attack: trim}
+      mimic: {attack: mimic}
+      shejwalkar: {attack: shejwalkar}
+      min_max: {attack: min_max}
+      min_sum: {attack: min_sum}
+      alie: {attack: alie}
+      ipm: {attack: ipm}
+      normalized: {attack: normalized}
+      drift: {attack: drift}
+      blind_drift: {attack: blind_drift}
   - method: {near half: {n_byzantine: 13}}
     attack:
       hidden_shift of 1: {attack: hidden_shift, attack_kwargs: {size: 1}}

@@ -1,6 +1,6 @@
 title: "LunarLander"
 env: LunarLander-v3
-seeds: [10, 11, 12]
+seeds: [20, 21, 22]
 test_episodes: 20
 curve_points: 4
 metrics: [detection_precision, detection_recall, false_alarms]
@@ -14,9 +14,37 @@ grid:
   - {method: {one agent: {aggregator: fedavg, n_agents: 1}}, attack: none}
   - method: {default: {n_byzantine: 9}}
     attack:
+      hidden_shift of 2: {attack: hidden_shift, attack_kwargs: {noise: cancelled}}
       hidden_shift of 3: {attack: hidden_shift, attack_kwargs: {noise: cancelled, size: 3}}
       hidden_shift along principal: {attack: hidden_shift, attack_kwargs: {noise: cancelled, towards: principal}}
+      hidden_reversal: {attack: hidden_reversal, attack_kwargs: {noise: cancelled, size: 1}}
+      frame: {attack: frame}
+      false_reports: {attack: false_reports}
+      sign_flip: {attack: sign_flip}
       adaptive: {attack: adaptive}
+      hidden_shift of 1: {attack: hidden_shift, attack_kwargs: {size: 1}}
+      decoy: {attack: decoy}
+      decoy along the shift: {attack: decoy, attack_kwargs: {decoys: spread}}
+      sign_flip in bursts: {attack: sign_flip, attack_kwargs: {start_round: 20, burst: 2, pause: 18}}
+      sleeper: {attack: hidden_shift, attack_kwargs: {size: 4, start_round: 50}}
+      random_action: {attack: random_action}
+      constant_action: {attack: constant_action}
+      reward_flip: {attack: reward_flip}
+      reward_shuffle: {attack: reward_shuffle}
+      random_noise: {attack: random_noise}
+      zero: {attack: zero}
+      nan: {attack: nan}
+      variance: {attack: variance}
+      trim: {attack: trim}
+      mimic: {attack: mimic}
+      shejwalkar: {attack: shejwalkar}
+      min_max: {attack: min_max}
+      min_sum: {attack: min_sum}
+      alie: {attack: alie}
+      ipm: {attack: ipm}
+      normalized: {attack: normalized}
+      drift: {attack: drift}
+      blind_drift: {attack: blind_drift}
   - method: {near half: {n_byzantine: 13}}
     attack:
       hidden_shift of 1: {attack: hidden_shift, attack_kwargs: {size: 1}}
