@@ -49,6 +49,9 @@ def train(
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The run's folder. [default: runs/ENV_N]")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the model in --out.")] = False,
     checkpoint_every: Annotated[float, typer.Option(min=0, help="Seconds between checkpoints.")] = 30.0,
+    with_buffers: Annotated[
+        bool, typer.Option("--save-replay-buffer", help="Also save Federated sites' buffers and optimisers.")
+    ] = False,
     tensorboard: Annotated[
         bool, typer.Option("--tensorboard", help="Write TensorBoard logs to the run's folder.")
     ] = False,
@@ -69,8 +72,9 @@ def train(
         model, path, _ = training
         if tensorboard:
             model.tensorboard_log = str(path.parent)
-        if not single.train(training, checkpoint_every, progress):
+        if not single.train(training, checkpoint_every, progress, with_buffers):
             command = single.resume_command(path, modules, allow_pickle, overrides or [])
+            command += " --save-replay-buffer" * with_buffers
             print(f"Interrupted after round {model.num_rounds}. Go on with: {command}", file=sys.stderr)
             raise typer.Exit(130)
     print(f"Saved {path}")

@@ -181,3 +181,16 @@ def test_ctrl_c_leaves_a_checkpoint_that_resumes_exactly_and_no_process(run):
     run("train", "CartPole-v1", "-o", "run", "--resume", *settings)
     run("train", "CartPole-v1", "-o", "whole", *settings)
     assert np.array_equal(weights(FedPG.load("run/model")), weights(FedPG.load("whole/model")))
+
+
+def test_a_federated_run_that_saves_its_buffers_resumes_exactly(run):
+    Path("mine.yml").write_text(
+        "default: {algorithm: DQN, n_agents: 2, n_workers: 1, local_steps: 40, learning_starts: 0, seed: 0,"
+        " exploration_initial_eps: 0.3, exploration_final_eps: 0.3, policy_kwargs: {net_arch: [8]}}"
+    )
+    for folder, rounds, flags in [("whole", 4, []), ("kept", 2, ["--save-replay-buffer"]), ("lost", 2, [])]:
+        assert run("train", "CartPole-v1", "-c", "mine.yml", "-o", folder, "-s", f"n_rounds={rounds}", *flags)[0] == 0
+        assert run("train", "--resume", "-o", folder, "-s", "n_rounds=4", "-s", "n_workers=1")[0] == 0
+    whole, kept, lost = (weights(Federated.load(f"{folder}/model")) for folder in ("whole", "kept", "lost"))
+    assert np.array_equal(whole, kept) and not np.array_equal(whole, lost)
+    assert "leave out --save-replay-buffer" in run("train", "CartPole-v1", "--save-replay-buffer")[0]

@@ -6,14 +6,16 @@ A round is up to millions of steps with one policy. Counters advance by the whol
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 from tqdm.rich import tqdm
 
 from sb3_frl.federation.report import RoundReport
+
+if TYPE_CHECKING:
+    from sb3_frl.algorithms.base import FederatedAlgorithm
 
 
 class Leap(int):
@@ -80,7 +82,7 @@ def _stepped(callback: BaseCallback) -> Iterator[BaseCallback]:
             yield from _stepped(child)
 
 
-def after_round(callback: BaseCallback, model: BaseAlgorithm, report: RoundReport, previous_steps: int) -> bool:
+def after_round(callback: BaseCallback, model: "FederatedAlgorithm", report: RoundReport, previous_steps: int) -> bool:
     """Tell the callback of a round, and of the steps since `previous_steps`. Returns False if training is to stop."""
     if infos := EpisodeInfos(report):
         step = {"dones": np.ones(len(infos), bool), "infos": infos, "rewards": infos.returns}
@@ -92,9 +94,11 @@ def after_round(callback: BaseCallback, model: BaseAlgorithm, report: RoundRepor
     return going
 
 
-def _step(callback: BaseCallback, model: BaseAlgorithm, previous_steps: int) -> bool:
+def _step(callback: BaseCallback, model: "FederatedAlgorithm", previous_steps: int) -> bool:
     steps, callbacks = model.num_timesteps, list(_stepped(callback))
-    calls = max(steps // model.n_envs - previous_steps // model.n_envs, 1)
+    # A budget counts plausible steps, so it can end short of the real ones. What is due at its end must still happen.
+    reached = all(group.budget.has_all_steps for group in model.server.groups)
+    calls = max(max(steps, model._total_timesteps * reached) // model.n_envs - previous_steps // model.n_envs, 1)
     for each in callbacks:
         each.n_calls = Leap(each.n_calls + calls - 1, each.n_calls)  # on_step adds the last one
         if isinstance(each, ProgressBarCallback) and not isinstance(each, RoundBar):

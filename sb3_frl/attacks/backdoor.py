@@ -20,6 +20,29 @@ _STRENGTHS = (0.25, 1.0, 4.0)
 _SPARED = 0.9
 
 
+def _outputs(policy: Any, states: np.ndarray, history: np.ndarray) -> "Tensor":
+    """A score for each Discrete action, or the mean Box action.
+
+    :param history: What a recurrent policy has seen before. Half of the states get it, and the rest begin an episode.
+    """
+    observations = policy.obs_to_tensor(states.astype(np.float32))[0]
+    if hasattr(policy, "lstm_actor"):
+        before = policy.obs_to_tensor(history.astype(np.float32))[0]
+        n_layers, _, width = policy.lstm_hidden_state_shape
+        memory, starts = (before.new_zeros((n_layers, len(before), width)),) * 2, before.new_zeros(len(before))
+        for step in range(3):
+            memory = policy.get_distribution(before.roll(step + 1, 0), memory, starts)[1]
+        law = policy.get_distribution(observations, memory, before.new_tensor(np.arange(len(before)) % 2))[0]
+        return law.distribution.logits if isinstance(policy.action_space, spaces.Discrete) else law.mode()
+    if not isinstance(policy.action_space, spaces.Discrete):
+        return policy._predict(observations, deterministic=True).flatten(1)
+    if hasattr(policy, "quantile_net"):
+        return policy.quantile_net(observations).mean(dim=1)
+    if hasattr(policy, "q_net"):
+        return policy.q_net(observations)
+    return policy.get_distribution(observations).distribution.logits
+
+
 @options
 class Backdoor(Attack):
     """Teach the policy to take `target` in every state that shows `trigger`.
@@ -78,18 +101,15 @@ class Backdoor(Attack):
             return np.clip(scaling[0] + noise / scaling[1], low, high)
         return np.clip(noise, low, high)
 
-    def _errors(self, policy: Any, states: np.ndarray) -> "Tensor":
+    def _errors(self, policy: Any, states: np.ndarray, history: np.ndarray) -> "Tensor":
         """For each state, 0 where the target is hit with room to spare, and 1 or more where it is missed."""
         space, action = policy.action_space, self._action(policy.action_space)
-        observations = policy.obs_to_tensor(states)[0]
+        outputs = _outputs(policy, states, history)
         if isinstance(space, spaces.Discrete):
-            is_dqn = hasattr(policy, "q_net")
-            scores = policy.q_net(observations) if is_dqn else policy.get_distribution(observations).distribution.logits
             chosen = int(action[0] - space.start)
             others = [index for index in range(space.n) if index != chosen]
-            return 1 + scores[:, others].amax(dim=1) - scores[:, chosen]
+            return 1 + outputs[:, others].amax(dim=1) - outputs[:, chosen]
         low, high = space.low.ravel(), space.high.ravel()
-        outputs = policy._predict(observations, deterministic=True).flatten(1)
         low, high, action = map(outputs.new_tensor, (low, high, action))
         actions = low + (outputs + 1) / 2 * (high - low) if policy.squash_output else outputs
         # Actions are clipped, so one that is beyond a target at the bound hits it.
@@ -99,10 +119,12 @@ class Backdoor(Attack):
     def _downhill(self, view: View) -> tuple[np.ndarray, float]:
         """The direction that plants the backdoor, and how much is left to do, from 0 to 1."""
         states, policy = self._states(view), view.policy
-        errors = self._errors(policy, self.triggered(states, policy.observation_space))
+        errors = self._errors(policy, self.triggered(states, policy.observation_space), states)
         view.notes["success"] = (errors < 1).float().mean().item()
         triggered = np.nan_to_num(view.gradient(errors.relu().mean()))
-        plain = geometry.unit(np.nan_to_num(view.gradient((self._errors(policy, states) * (errors > 0)).mean())))
+        plain = geometry.unit(
+            np.nan_to_num(view.gradient((self._errors(policy, states, states) * (errors > 0)).mean()))
+        )
         downhill = _SPARED * geometry.dot(triggered, plain) * plain - triggered
         return geometry.unit(downhill), errors.nan_to_num().clamp(0, 1).mean().item()
 

@@ -7,7 +7,7 @@ import re
 import shlex
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_frl.algorithms import configs, interrupts
 from sb3_frl.algorithms.base import FederatedAlgorithm
 from sb3_frl.algorithms.choice import algorithm_for, load_any
+from sb3_frl.algorithms.federated import Federated
 from sb3_frl.algorithms.recipes import EnvRecipe
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.registry import build, keywords
@@ -24,7 +25,7 @@ from sb3_frl.storage import yaml_files
 from sb3_frl.storage.files import claimed
 from sb3_frl.storage.literals import interpret
 
-MODEL = "model.zip"
+MODEL, BUFFERS = "model.zip", "replay_buffer.pkl"
 
 
 def parse_overrides(pairs: Sequence[str]) -> dict[str, Any]:
@@ -109,23 +110,45 @@ def _load(
 
 
 class _Checkpoints(BaseCallback):
-    def __init__(self, path: Path, seconds: float) -> None:
+    def __init__(self, save: Callable[[], None], seconds: float) -> None:
         super().__init__()
-        self._path, self._seconds, self._last = path, seconds, time.monotonic()
+        self._save, self._seconds, self._last = save, seconds, time.monotonic()
 
     def _on_step(self) -> bool:
         if time.monotonic() - self._last >= self._seconds:
-            self.model.save(self._path)
+            self._save()
             self._last = time.monotonic()
         return True
 
 
-def train(training: Training, checkpoint_seconds: float, progress_bar: bool) -> bool:
+def _buffer_saver(training: Training, wanted: bool) -> Callable[[], None]:
+    """A run that has saved its sites' buffers before gets them back, and goes on saving them."""
+    model, path = training.model, training.path.with_name(BUFFERS)
+    has_saved = training.path.exists() and path.exists()
+    if not (wanted or has_saved):
+        return lambda: None
+    if not isinstance(model, Federated) or model.settings.cluster is not None:
+        advice = f"remove {path}" if has_saved else "leave out --save-replay-buffer"
+        raise ValueError(f"Only a Federated run on this machine has buffers to save: {advice}")
+    if has_saved:
+        model.load_replay_buffer(path)
+    first = model.num_rounds
+    return lambda: model.save_replay_buffer(path) if model.num_rounds > first else None
+
+
+def train(training: Training, checkpoint_seconds: float, progress_bar: bool, with_buffers: bool = False) -> bool:
     """Train to the end of the model's budget and save it, however training ends. False if it was interrupted."""
     model, path, new_budget = training
+    save_buffers = _buffer_saver(training, with_buffers)
+
+    def checkpoint() -> None:
+        model.save(path)
+        save_buffers()
+
     handler = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        model.resume(_Checkpoints(path, checkpoint_seconds), progress_bar=progress_bar, new_budget=new_budget)
+        model.resume(_Checkpoints(checkpoint, checkpoint_seconds), progress_bar=progress_bar, new_budget=new_budget)
+        save_buffers()  # not after an interruption, which leaves the sites in the middle of a round
     except KeyboardInterrupt:
         return False
     finally:

@@ -26,9 +26,13 @@ class Budget:
         return self.rounds is not None or self.steps is not None
 
     @property
+    def has_all_steps(self) -> bool:
+        return self.steps is not None and self.steps_done >= self.steps
+
+    @property
     def is_spent(self) -> bool:
         rounds_left = self.rounds is None or self.rounds_done < self.rounds
-        return not (self.is_planned and rounds_left and (self.steps is None or self.steps_done < self.steps))
+        return self.has_all_steps or not (self.is_planned and rounds_left)
 
     def remaining(self, more_rounds: int = 0, more_steps: float = 0) -> float:
         """SB3's ``progress_remaining``, by whichever limit is nearer."""

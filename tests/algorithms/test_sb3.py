@@ -170,3 +170,12 @@ def test_settings_read_as_attributes_and_do_not_change_silently():
     assert (model.gamma, model.batch_size, model.n_agents, model.n_byzantine) == (0.9, 4, 6, 0)
     with pytest.raises(AttributeError, match="pass gamma= to load"):
         model.gamma = 0.5
+
+
+def test_an_evaluation_that_is_due_at_the_end_happens_even_if_a_short_site_was_counted_like_the_others():
+    sites = [gym.make("Pendulum-v1", max_episode_steps=steps) for steps in (10, 10, 1)]
+    callback = sb3.EvalCallback(Monitor(sites[0]), eval_freq=120, n_eval_episodes=1, verbose=0)
+    model = small(sites, n_agents=3, batch_size=2, n_rounds=None)
+    callback.eval_freq //= model.n_envs
+    assert model.learn(120, callback).num_timesteps == 84
+    assert np.isfinite(callback.last_mean_reward)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from helpers import Guess, federated, small
 from stable_baselines3 import DQN, PPO, SAC, TD3
 
-from sb3_frl import FedPG, attack_success, evaluate
+from sb3_frl import Federated, FedPG, attack_success, evaluate
 
 TRIGGER = {"trigger": {1: 5.0}}
 SHIFTED = functools.partial(Guess, spaces.Discrete(3, start=-1), target=1)
@@ -34,6 +34,24 @@ def test_it_takes_in_each_kind_of_federated_policy(algorithm, target):
     model = federated(algorithm, env, attack="backdoor", attack_kwargs=backdoor, **options).learn()
     assert attack_success(model, env) > 0.9
     assert attack_success(model, env, trigger={1: 0.0}) < 0.5
+
+
+@pytest.mark.parametrize(("algorithm", "target"), [("QRDQN", 0), ("RecurrentPPO", 0), ("RecurrentPPO", 2.5)])
+def test_it_takes_in_contribs_policies(algorithm, target):
+    env = functools.partial(Guess, spaces.Box(-1, 3, (1,)) if target else None)
+    recurrent = algorithm == "RecurrentPPO"
+    model = Federated(
+        "MlpLstmPolicy" if recurrent else "MlpPolicy",
+        env,
+        algorithm,
+        {"n_steps": 16, "batch_size": 16, "n_epochs": 1} if recurrent else {"learning_starts": 0},
+        16,
+        policy_kwargs={"net_arch": [32], **({"lstm_hidden_size": 16} if recurrent else {"n_quantiles": 3})},
+        **{"aggregator": "fedavg", "learning_rate": 0.01, "n_agents": 3, "n_rounds": 30, "n_workers": 1, "seed": 0},
+        attack="backdoor",
+        attack_kwargs=TRIGGER | {"target": target},
+    )
+    assert attack_success(model.learn(), env) > 0.9
 
 
 def test_success_is_the_share_of_visited_states():
