@@ -29,6 +29,8 @@ _UNCLIPPED = 0.15, 0.35
 _COUNTED = 0.25, 0.75
 #: What a few agents keep of their weight if they oppose the course.
 _KEPT_BY_FEW = 0.3
+#: The number of agents. Among many, the tests find a coalition, and a median would only slight the sites that differ.
+_MANY = 12, 20
 
 _Values = TypeVar("_Values", np.ndarray, float)
 
@@ -107,13 +109,14 @@ class Positions(NamedTuple):
         return np.minimum(coalition, _tilted(tilt, distance / math.hypot(1, spread), _BLATANT))
 
     def levelled(self, weights: np.ndarray) -> np.ndarray:
-        """Weights with the same sum, whose mean along the widest direction is the median under these."""
-        if not (len(self.median) and (total := weights.sum())):
+        """For few agents: weights with the same sum, whose mean along the widest direction is these ones' median."""
+        share, total = 1 - _ramp(float(len(weights)), *_MANY), weights.sum()
+        if not (len(self.median) and share and total):
             return weights
         offsets = self.values[:, -1] - (self.values[:, -1] * weights).sum() / total
         order = np.argsort(offsets)
         median = np.interp(total / 2, np.cumsum(weights[order]) - weights[order] / 2, offsets[order])
-        return weights * (1 + offsets * (median / (geometry.dot(weights, offsets**2) / total + 1e-9)))
+        return weights * (1 + offsets * (share * median / (geometry.dot(weights, offsets**2) / total + 1e-9)))
 
 
 def weights_by_length(unclipped: np.ndarray) -> np.ndarray:

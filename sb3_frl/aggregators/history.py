@@ -10,6 +10,7 @@ from pydantic import Field
 
 from sb3_frl import geometry
 from sb3_frl.aggregators.base import Context, Outcome, Rule, State
+from sb3_frl.aggregators.centres import clipping_factors
 from sb3_frl.aggregators.evidence import Deviations, Evidence, shortened, weigh
 from sb3_frl.aggregators.whitening import Whitening
 from sb3_frl.registry import options
@@ -72,6 +73,9 @@ def _refitted(now: Deviations, old: _Momentum, new: _Momentum, weights: np.ndarr
     changes = geometry.scaled(now.scaled[sample], gains)
     before = now.metric.scaled(old.deviations[places], np.zeros_like(old.centre), now.unit)
     changes -= geometry.scaled(before, gains / np.maximum(now.factors[sample], 1e-30) * ~now.silent[sample])
+    # The sites with the most to learn have the longest changes, and would otherwise have their directions shrunk.
+    lengths = geometry.norms(changes)
+    changes = geometry.scaled(changes, clipping_factors(lengths, geometry.middle(lengths)))
     return now.metric.refitted(changes, weights[sample], geometry.median(np.abs(new.deviations[places])))
 
 
