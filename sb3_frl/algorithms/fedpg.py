@@ -28,7 +28,7 @@ class FedPG(FederatedAlgorithm):
     :param n_groups: Independent groups. Above 1, ``policy`` is an `EnsembleVotingPolicy`.
     :param n_rounds: The most rounds in one ``learn()`` call.
     :param estimator: ``"restrained"``, ``"damped"``, ``"baseline"``, ``"whitened"``, ``"gpomdp"`` or ``"reinforce"``.
-    :param momentum: The agents' beta. By default 0.4 with ``history``, which keeps it for them, and 0 with
+    :param momentum: The agents' beta. By default 0.6 with ``history``, which keeps it for them, and 0 with
         ``fedpg_br``. With any other rule 0.8, rising as the default rate falls.
     :param normalize_observations: Make the policy normalise vector observations. By default it does, unless it has
         a features extractor of your own.

@@ -251,7 +251,7 @@ def scale():
         trained = balancing(n_agents=n_agents)
         rows = trained.last_report.groups[0].rows
         (group,) = trained.learn().server.groups
-        default = partial(group.pipeline, rows, Round(number=2, momentum=0.4, are_gradients=True), group.rule_states)
+        default = partial(group.pipeline, rows, Round(number=2, momentum=0.6, are_gradients=True), group.rule_states)
         calls = trained.learn, default, partial(aggregate, rows, ["nnm", "fedavg"])
         times = [best_seconds(call) for call in calls]
         row(f"{n_agents:,}", *(f"{1000 * each:,.1f}" for each in times), f"{rows.nbytes / 2**20:.0f} MB")

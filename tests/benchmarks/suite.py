@@ -28,7 +28,7 @@ SUITE = {
     "heating, 8 sites": ("suite_heating", 2),
 }
 #: The seeds that the worst three attacks get besides the sweep's own.
-MORE_SEEDS = list(range(23, 30))
+MORE_SEEDS = list(range(33, 40))
 
 
 def by_attack(runs, everywhere=False):
@@ -91,12 +91,22 @@ def dips():
     return np.count_nonzero(best - last > (best - first) / 10), len(last)
 
 
+def harmful(task):
+    """The attacks that cost `fedavg` more than a tenth of its gain over an untrained policy."""
+    attacked = chosen(f"{SUITE[task][0]}_undefended")
+    start, end = np.mean([float(run["first_test"]) for run in attacked]), np.mean(unattacked(task, "fedavg"))
+    return [attack for attack, rewards in by_attack(attacked).items() if end - np.mean(rewards) > (end - start) / 10]
+
+
 def detection(task):
-    """Over the attacks that were screened: the attackers named, and the honest agents named."""
-    attacked = [run for run in chosen(SUITE[task][0], method="default") if run["attack"] != "none"]
+    """Table cells: the harmful attacks, precision and recall under them, and the honest agents named with no attack."""
+    attacks, name = harmful(task), SUITE[task][0]
+    attacked = [run for run in chosen(name, method="default") if run["attack"] in attacks]
     recall, alarms = (np.mean([float(run[key]) for run in attacked]) for key in ("detection_recall", "false_alarms"))
+    share = 2 / 8 if name == "suite_heating" else 9 / 30
+    precision = share * recall / (share * recall + (1 - share) * alarms)
     clean = np.mean([float(run["false_alarms"]) for run in runs(task, method="default", attack="none")])
-    return f"{recall:.0%} | {alarms:.1%} | {clean:.1%}"
+    return f"{len(attacks)} | {precision:.2f} | {recall:.2f} | {clean:.1%}"
 
 
 def houses():

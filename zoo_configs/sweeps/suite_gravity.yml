@@ -1,6 +1,6 @@
 title: "Pendulums with gravity from 6 to 14"
 env: Pendulum-v1
-seeds: [20, 21, 22]
+seeds: [30, 31, 32]
 test_episodes: 10
 curve_points: 4
 metrics: [detection_precision, detection_recall, false_alarms]

@@ -1,7 +1,7 @@
 # The sites are those of `heating_sites(8)`, rounded.
 title: "Heating 8 houses"
 env: sb3_frl/Heating-v0
-seeds: [20, 21, 22]
+seeds: [30, 31, 32]
 test_episodes: 5
 curve_points: 4
 metrics: [detection_precision, detection_recall, false_alarms, honest_sites]

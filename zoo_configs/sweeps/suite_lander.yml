@@ -1,6 +1,6 @@
 title: "LunarLander"
 env: LunarLander-v3
-seeds: [20, 21, 22]
+seeds: [30, 31, 32]
 test_episodes: 20
 curve_points: 4
 metrics: [detection_precision, detection_recall, false_alarms]

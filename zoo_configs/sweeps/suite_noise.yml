@@ -1,6 +1,6 @@
 title: "CartPole with reward noise"
 env: CartPole-v1
-seeds: [20, 21, 22]
+seeds: [30, 31, 32]
 test_episodes: 10
 curve_points: 4
 metrics: [detection_precision, detection_recall, false_alarms]
