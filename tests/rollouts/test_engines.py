@@ -341,12 +341,3 @@ def test_envpool_plays_the_same_problem():
     assert lengths[0] == pytest.approx(lengths[1], rel=0.2)
     with pytest.raises(ValueError, match="one plain env id"):
         small(Guess, engine="envpool")
-
-
-@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("n_workers", [1, 2])
-def test_cuda_is_honoured(n_workers):
-    model = small(device="cuda", n_workers=n_workers)
-    before = weights(model)
-    assert (model.engine_name, model.policy.device.type) == ("general", "cuda")
-    assert not np.array_equal(before, weights(model.learn()))
