@@ -19,8 +19,8 @@ _UNUSUAL = 1.5, 2.5
 #: The distance from the mean to the median, for 30 agents: over the spread of the scores, over that of the positions,
 #: and over that of the positions with their noise.
 _OPPOSED, _PULLED, _BLATANT = (0.3, 0.6), (0.1, 0.3), (0.8, 1.3)
-#: The median distance from the median position, up to which agents differ by their noise alone.
-_ALIKE = 1.7
+#: The span of the closest majority's positions, up to which agents differ by their noise alone.
+_ALIKE = 3.0
 #: The share of all agents that a test leaves out, and their number, by scores and by products. Fewer are no coalition.
 _SHARE, _FEW_OPPOSING, _FEW_DIFFERING = (0.11, 0.17), (1.0, 1.6), (2.5, 3.5)
 #: The share of an agent's deviations that is left after clipping.
@@ -29,8 +29,8 @@ _UNCLIPPED = 0.15, 0.35
 _COUNTED = 0.25, 0.75
 #: What a few agents keep of their weight if they oppose the course.
 _KEPT_BY_FEW = 0.3
-#: The number of agents. Among many, the tests find a coalition, and a median would only slight the sites that differ.
-_MANY = 12, 20
+#: The number of agents, and their diversity. Where both are high, a median would slight the sites that differ.
+_MANY, _DIVERSE = (12, 20), (1.3, 1.9)
 
 _Values = TypeVar("_Values", np.ndarray, float)
 
@@ -95,7 +95,9 @@ class Positions(NamedTuple):
         """1 if most agents are alike but for their noise, and more if they differ along the widest direction."""
         if not len(self.median):
             return 1.0
-        return max(geometry.middle(np.abs(self.values[:, -1] - self.median[-1])) / _ALIKE, 1) ** 2
+        # Distances from the median would not do: a minority near half can make their median as large as it likes.
+        ordered, half = np.sort(self.values[:, -1]), len(self.values) // 2
+        return max(float((ordered[half:] - ordered[: len(ordered) - half]).min()) / _ALIKE, 1) ** 2
 
     def weights(self, diversity: float) -> np.ndarray:
         """The more diverse the agents are, the harder a group must pull to be left out."""
@@ -108,9 +110,9 @@ class Positions(NamedTuple):
         coalition = _sparing_few(_tilted(tilt, pull, _PULLED), 1.0, _FEW_DIFFERING)
         return np.minimum(coalition, _tilted(tilt, distance / math.hypot(1, spread), _BLATANT))
 
-    def levelled(self, weights: np.ndarray) -> np.ndarray:
-        """For few agents: weights with the same sum, whose mean along the widest direction is these ones' median."""
-        share, total = 1 - _ramp(float(len(weights)), *_MANY), weights.sum()
+    def levelled(self, weights: np.ndarray, diversity: float) -> np.ndarray:
+        """Weights with the same sum, whose mean along the widest direction is these ones' median."""
+        share, total = 1 - _ramp(float(len(weights)), *_MANY) * _ramp(diversity, *_DIVERSE), weights.sum()
         if not (len(self.median) and share and total):
             return weights
         offsets = self.values[:, -1] - (self.values[:, -1] * weights).sum() / total

@@ -29,8 +29,9 @@ _LENGTH_KEPT = 0.9
 _RECOVERY = 0.04
 #: The share of the median agent's squared deviations below which an agent is not compared with others.
 _QUIET = 0.05
-#: The rounds after which the metric fits, so that noise no longer makes agents look diverse.
-_SETTLED = 15
+#: The rounds in which diversity is measured. Before, the metric does not fit yet. Later, attackers who have got in
+#: could make the others look diverse, and so stay in.
+_SURVEYED = range(15, 36)
 #: The most agents that are compared with each other, so that the cost grows with N and not with its square.
 COMMITTEE = 128
 
@@ -169,7 +170,7 @@ def _evened(energies: np.ndarray, silence: float) -> np.ndarray:
 
 
 def _more_diversity(old: Evidence, by_committee: list[float]) -> np.ndarray:
-    if not by_committee or old.n_rounds < _SETTLED:
+    if not by_committee or int(old.n_rounds) not in _SURVEYED:
         return old.diversity
     mean = _MEANS_KEPT * old.diversity[0] + (1 - _MEANS_KEPT) * geometry.middle(np.array(by_committee))
     return np.array([mean, max(mean, old.diversity[1])])
@@ -208,7 +209,8 @@ def weigh(old: Evidence, now: Deviations, course: np.ndarray) -> tuple[Evidence,
             standing[agents] = np.min([standing[agents], steady.weights(diversity), lately.weights(diversity)], axis=0)
             tests = [weights[agents], standing[agents], *map(weights_by_score, scores[:, agents])]
             weights[agents] = np.min(tests, axis=0)
-            shares[agents] = steady.levelled(weights[agents] * _evened(energies[left], now.silence[agents].mean()))
+            evened = weights[agents] * _evened(energies[left], now.silence[agents].mean())
+            shares[agents] = steady.levelled(evened, diversity)
     new = old._replace(
         diversity=_more_diversity(old, diversities),
         products=products,

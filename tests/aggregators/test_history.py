@@ -59,7 +59,7 @@ def test_a_site_that_differs_counts_until_it_is_far_beyond_the_others():
 
 def test_levelled_weights_give_the_median_along_the_widest_direction_and_the_mean_across_it():
     histories = np.array([[-1, 5], [0, -8], [1, 3], [2, 0], [400, 0]]) @ np.eye(2, 5) + 0.01 * np.eye(5)
-    mean = Positions.of(histories @ histories.T).levelled(np.ones(5)) @ histories / 5
+    mean = Positions.of(histories @ histories.T).levelled(np.ones(5), 9.0) @ histories / 5
     np.testing.assert_allclose(mean[:2], [1, 0], atol=0.05)
 
 
