@@ -176,7 +176,7 @@ class FederatedAlgorithm(BaseAlgorithm):
         return self.environment.sites.program.engine_name
 
     def health(self) -> list[AgentHealth]:
-        """A dict for each agent: agent, trust, suspect, replies, missed, screened and mean_return."""
+        """A dict for each agent: agent, trust, suspect, suspect_rounds, replies, missed, screened and mean_return."""
         return health_of(self.server.groups)
 
     @abstractmethod

@@ -114,8 +114,13 @@ class AttackSuccess(Metric):
         self._success(model, 1)
 
 
-def _suspects(model: FederatedAlgorithm) -> set[int]:
-    return {each["agent"] for each in model.health() if each["suspect"]}
+@options
+class _Detection(Metric):
+    #: Whether the suspects are those of any round, or those after the last.
+    ever: bool = False
+
+    def suspects(self, model: FederatedAlgorithm) -> set[int]:
+        return {each["agent"] for each in model.health() if (each["suspect_rounds"] if self.ever else each["suspect"])}
 
 
 def _share(of: set[int], among: set[int]) -> float | None:
@@ -123,27 +128,27 @@ def _share(of: set[int], among: set[int]) -> float | None:
 
 
 @options
-class DetectionPrecision(Metric):
-    """The share of the suspects that are attackers, after the last round."""
+class DetectionPrecision(_Detection):
+    """The share of the suspects that are attackers."""
 
     def __call__(self, model: FederatedAlgorithm, context: RunContext) -> float | None:
-        return _share(set(model.byzantine), among=_suspects(model))
+        return _share(set(model.byzantine), among=self.suspects(model))
 
 
 @options
-class DetectionRecall(Metric):
-    """The share of the attackers that are suspects, after the last round."""
+class DetectionRecall(_Detection):
+    """The share of the attackers that are suspects."""
 
     def __call__(self, model: FederatedAlgorithm, context: RunContext) -> float | None:
-        return _share(_suspects(model), among=set(model.byzantine))
+        return _share(self.suspects(model), among=set(model.byzantine))
 
 
 @options
-class FalseAlarms(Metric):
-    """The share of the honest agents that are suspects, after the last round."""
+class FalseAlarms(_Detection):
+    """The share of the honest agents that are suspects."""
 
     def __call__(self, model: FederatedAlgorithm, context: RunContext) -> float | None:
-        return _share(_suspects(model), among=set(range(model.n_agents)) - set(model.byzantine))
+        return _share(self.suspects(model), among=set(range(model.n_agents)) - set(model.byzantine))
 
 
 @options

@@ -15,6 +15,8 @@ class AgentHealth(TypedDict):
     #: From 0 to 1: how far the rule has lately relied on it, beside the median agent. NaN if that is not known.
     trust: float
     suspect: bool
+    #: An attacker can regain its trust once there is little left to learn, and so to oppose.
+    suspect_rounds: int
     #: Totals: replies, invitations that went unanswered, and updates that were NaN, infinite or huge.
     replies: int
     missed: int
@@ -28,7 +30,7 @@ def health_of(groups: Sequence[Group]) -> list[AgentHealth]:
     result = []
     for group in groups:
         records, trust = group.records, group.trust
-        columns = [group.agents, trust.values, trust.suspect]
+        columns = [group.agents, trust.values, trust.suspect, trust.suspect_rounds]
         columns += [records.replies, records.missed, records.screened, records.mean_return]
         for values in zip(*(column.tolist() for column in columns), strict=True):
             # One NaN object for all, so that equal results compare equal.

@@ -25,6 +25,7 @@ class Trust:
         #: Whether anything is known of the agent's updates.
         self.rated = np.zeros(n, bool)
         self.suspect = np.zeros(n, bool)
+        self.suspect_rounds = np.zeros(n, np.int64)
 
     @property
     def values(self) -> np.ndarray:
@@ -55,6 +56,7 @@ class Trust:
         self.lead[places] += _RATE * telling[fresh] * (lead[fresh] - self.lead[places])
         before = self.suspect
         self.suspect = self.values < np.where(before, CLEARED_ABOVE, SUSPECT_BELOW)
+        self.suspect_rounds += self.suspect
         return np.flatnonzero(self.suspect & ~before)
 
     def state_dict(self) -> dict[str, np.ndarray]:

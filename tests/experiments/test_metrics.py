@@ -60,7 +60,8 @@ def test_detection_and_curve_metrics_on_a_case_worked_by_hand():
         n_agents, byzantine = 7, (0, 1, 2)
 
         def health(self):
-            return [{"agent": agent, "suspect": agent in (0, 6)} for agent in range(7)]
+            rounds = [9, 4, 0, 0, 0, 1, 2]
+            return [{"agent": agent, "suspect": agent in (0, 6), "suspect_rounds": rounds[agent]} for agent in range(7)]
 
     curve = [{"round": r, "timesteps": 70 * r, "test_reward": x} for r, x in [(0, 0), (1, 480), (3, 20), (4, 500)]]
 
@@ -68,11 +69,9 @@ def test_detection_and_curve_metrics_on_a_case_worked_by_hand():
         context = metrics.RunContext("CartPole-v1", 0, 7, 1, curve)
         return metrics.measure(metrics.Choice(name, options), Model(), context).value
 
-    assert [value(name) for name in ("detection_precision", "detection_recall", "false_alarms")] == [
-        1 / 2,
-        1 / 3,
-        1 / 4,
-    ]
+    names = ("detection_precision", "detection_recall", "false_alarms")
+    assert [value(name) for name in names] == [1 / 2, 1 / 3, 1 / 4]
+    assert [value(name, ever=True) for name in names] == [2 / 4, 2 / 3, 2 / 4]
     assert value("area_under_curve") == (240 + 500 + 260) / 4
     assert [value("steps_to_threshold", threshold=x) for x in (None, 0, 500, 501)] == [10, 0, 40, math.inf]
 

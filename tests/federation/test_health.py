@@ -60,7 +60,8 @@ def test_an_agent_that_is_left_out_is_named_once_and_can_recover(caplog):
         assert column(model.learn(), "trust") == before
     model.server.groups[0].pipeline.rule.unwanted = []
     assert 0.4 < column(model.learn(), "trust")[4] < 0.7 and suspects(model) == [4]
-    assert not suspects(model.learn())
+    assert column(model, "suspect_rounds") == [0, 0, 0, 0, 24, 0]
+    assert not suspects(model.learn()) and 24 <= column(model, "suspect_rounds")[4] < 32
 
 
 @pytest.mark.parametrize(
