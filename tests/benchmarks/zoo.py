@@ -84,12 +84,16 @@ def steps_to(goal, every, config, env_id, **settings):
 def _score(name, env_id, goal, **overrides):
     """Three sites train with the Zoo's entry until a test reaches the goal. Then 100 other episodes are played."""
     header("entry", "goal", "steps of a site", "of the entry's", "test reward")
-    steps, model = steps_to(goal, 256, name, env_id, n_agents=3, seed=0, **overrides)
+    steps, model = steps_to(goal, 512, name, env_id, n_agents=3, seed=0, **overrides)
     reward = evaluate(model, n_episodes=100, seed=1)
     row(f"`{name}`, {env_id}", goal, f"{steps:,}", f"{model.default_timesteps // 3:,}", f"{reward:.0f}")
 
 
 def dqn_score():
+    _score("dqn", "Acrobot-v1", -80, policy_kwargs={"net_arch": [64, 64]})
+
+
+def dqn_cartpole():
     _score("dqn", "CartPole-v1", 500)
 
 
@@ -114,8 +118,10 @@ def _compare(config, env_id, goal, every, n_seeds, variants, **common_settings):
 
 
 def ppo_sites():
-    variants = {"5 sites": {}, "5 sites, momentum 0.5, server rate 2": {"momentum": 0.5, "server_learning_rate": 2}}
-    _compare("ppo", "CartPole-v1", 475, 256, 5, variants)
+    """Rollouts of a quarter of the entry's, since five sites together have data enough. Tuned on seeds from 100 up."""
+    short = {"n_steps": 8, "local_steps": 64, "batch_size": 64}
+    variants = {"one site alone, short rollouts": ALONE | short, "5 sites, short rollouts": short}
+    _compare("ppo", "CartPole-v1", 475, 128, 7, variants)
 
 
 def sac_sites():
@@ -127,4 +133,4 @@ def sac_sites():
 
 
 if __name__ == "__main__":
-    common.main(__doc__, [entries, more_entries, dqn_score, sac_score, td3_score, ppo_sites, sac_sites])
+    common.main(__doc__, [entries, more_entries, dqn_score, dqn_cartpole, sac_score, td3_score, ppo_sites, sac_sites])
