@@ -28,7 +28,7 @@ SUITE = {
     "heating, 8 sites": ("suite_heating", 2),
 }
 #: The seeds that the worst three attacks get besides the sweep's own.
-MORE_SEEDS = list(range(33, 40))
+MORE_SEEDS = list(range(43, 50))
 
 
 def by_attack(runs, everywhere=False):
@@ -99,14 +99,16 @@ def harmful(task):
 
 
 def detection(task):
-    """Table cells: the harmful attacks, precision and recall under them, and the honest agents named with no attack."""
+    """Table cells: the harmful attacks; precision, recall, and false alarms with no attack, at the end and ever."""
     attacks, name = harmful(task), SUITE[task][0]
     attacked = [run for run in chosen(name, method="default") if run["attack"] in attacks]
-    recall, alarms = (np.mean([float(run[key]) for run in attacked]) for key in ("detection_recall", "false_alarms"))
-    share = 2 / 8 if name == "suite_heating" else 9 / 30
-    precision = share * recall / (share * recall + (1 - share) * alarms)
-    clean = np.mean([float(run["false_alarms"]) for run in runs(task, method="default", attack="none")])
-    return f"{len(attacks)} | {precision:.2f} | {recall:.2f} | {clean:.1%}"
+    share, cells = 2 / 8 if name == "suite_heating" else 9 / 30, [str(len(attacks))]
+    for keys in (("detection_recall", "false_alarms"), ("recall_ever", "false_alarms_ever")):
+        recall, alarms = (np.mean([float(run[key]) for run in attacked]) for key in keys)
+        precision = share * recall / (share * recall + (1 - share) * alarms)
+        clean = np.mean([float(run[keys[1]]) for run in runs(task, method="default", attack="none")])
+        cells += [f"{precision:.2f}", f"{recall:.2f}", f"{clean:.1%}"]
+    return " | ".join(cells)
 
 
 def houses():

@@ -1,10 +1,15 @@
 # The sites are those of `heating_sites(8)`, rounded.
 title: "Heating 8 houses"
 env: sb3_frl/Heating-v0
-seeds: [30, 31, 32]
+seeds: [40, 41, 42]
 test_episodes: 5
 curve_points: 4
-metrics: [detection_precision, detection_recall, false_alarms, honest_sites]
+metrics:
+  - detection_recall
+  - false_alarms
+  - detection_recall: {ever: true, column: recall_ever}
+  - false_alarms: {ever: true, column: false_alarms_ever}
+  - honest_sites
 set:
   n_rounds: 100
   sites:

@@ -1,9 +1,13 @@
 title: "CartPole with reward noise"
 env: CartPole-v1
-seeds: [30, 31, 32]
+seeds: [40, 41, 42]
 test_episodes: 10
 curve_points: 4
-metrics: [detection_precision, detection_recall, false_alarms]
+metrics:
+  - detection_recall
+  - false_alarms
+  - detection_recall: {ever: true, column: recall_ever}
+  - false_alarms: {ever: true, column: false_alarms_ever}
 set: {n_rounds: 100, env_wrapper: RewardNoise}
 grid:
   - method:
