@@ -23,8 +23,8 @@ _OPPOSED, _PULLED, _BLATANT = (0.3, 0.6), (0.1, 0.3), (0.8, 1.3)
 _ALIKE = 3.0
 #: The share of all agents that a test leaves out, and their number, by scores and by products. Fewer are no coalition.
 _SHARE, _FEW_OPPOSING, _FEW_DIFFERING = (0.11, 0.17), (1.0, 1.6), (2.5, 3.5)
-#: The share of an agent's deviations that is left after clipping.
-_UNCLIPPED = 0.15, 0.35
+#: The share of an agent's deviations that is left after clipping, and that over the median agent's.
+_UNCLIPPED, _SELDOM_CLIPPED = (0.15, 0.35), (0.55, 0.85)
 #: A weight over the median weight.
 _COUNTED = 0.25, 0.75
 #: What a few agents keep of their weight if they oppose the course.
@@ -124,6 +124,12 @@ class Positions(NamedTuple):
 def weights_by_length(unclipped: np.ndarray) -> np.ndarray:
     """Given the share of each agent's deviations that clipping has lately left."""
     return _ramp(unclipped, *_UNCLIPPED)
+
+
+def weights_by_clipping(unclipped: np.ndarray) -> np.ndarray:
+    """A group that is clipped round after round still pulls harder than the others. A few such agents do no harm."""
+    weights = _ramp(unclipped / max(geometry.middle(unclipped), 1e-30), *_SELDOM_CLIPPED)
+    return _sparing_few(weights, 1.0, _FEW_OPPOSING)
 
 
 def weights_of_originals(products: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from sb3_frl.aggregators.base import Context
 from sb3_frl.aggregators.centres import clipping_factors
 from sb3_frl.aggregators.coalitions import (
     Positions,
+    weights_by_clipping,
     weights_by_length,
     weights_by_score,
     weights_of_originals,
@@ -207,8 +208,8 @@ def weigh(old: Evidence, now: Deviations, course: np.ndarray) -> tuple[Evidence,
             steady, lately = Positions.of(geometry.inner_products(trails[agents])), Positions.of(together)
             diversities.append(steady.diversity())
             standing[agents] = np.min([standing[agents], steady.weights(diversity), lately.weights(diversity)], axis=0)
-            tests = [weights[agents], standing[agents], *map(weights_by_score, scores[:, agents])]
-            weights[agents] = np.min(tests, axis=0)
+            tests = [weights_by_clipping(now.unclipped[agents]), *map(weights_by_score, scores[:, agents])]
+            weights[agents] = np.min([weights[agents], standing[agents], *tests], axis=0)
             evened = weights[agents] * _evened(energies[left], now.silence[agents].mean())
             shares[agents] = steady.levelled(evened, diversity)
     new = old._replace(

@@ -57,6 +57,15 @@ def test_a_site_that_differs_counts_until_it_is_far_beyond_the_others():
     assert found[0] > 0.25 and found[1] == 0
 
 
+@pytest.mark.parametrize(("n_long", "counts"), [(3, True), (9, False)])
+def test_a_group_with_long_rows_in_every_round_is_left_out_but_a_few_such_agents_are_not(n_long, counts):
+    rounds = noise()
+    rounds[:, :n_long] *= 3
+    found = np.mean([result.weights for result in results(rounds)][20:], axis=0)
+    assert found[n_long:].mean() > 0.9
+    assert found[:n_long].mean() > 0.6 if counts else found[:n_long].mean() < 0.2
+
+
 def test_levelled_weights_give_the_median_along_the_widest_direction_and_the_mean_across_it():
     histories = np.array([[-1, 5], [0, -8], [1, 3], [2, 0], [400, 0]]) @ np.eye(2, 5) + 0.01 * np.eye(5)
     mean = Positions.of(histories @ histories.T).levelled(np.ones(5), 9.0) @ histories / 5
