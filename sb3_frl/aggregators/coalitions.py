@@ -7,7 +7,7 @@ in part if they are few.
 """
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _OPPOSED, _PULLED, _BLATANT = (0.3, 0.6), (0.1, 0.3), (0.8, 1.3)
 _ALIKE = 3.0
 #: The share of all agents that a test leaves out, and their number, by scores and by products. Fewer are no coalition.
 _SHARE, _FEW_OPPOSING, _FEW_DIFFERING = (0.11, 0.17), (1.0, 1.6), (2.5, 3.5)
-#: The share of an agent's deviations that is left after clipping, and that over the median agent's.
+#: The share of an agent's deviations that is left after clipping, and that over a usual agent's.
 _UNCLIPPED, _SELDOM_CLIPPED = (0.15, 0.35), (0.55, 0.85)
 #: A weight over the median weight.
 _COUNTED = 0.25, 0.75
@@ -32,10 +32,8 @@ _KEPT_BY_FEW = 0.3
 #: The number of agents, and their diversity. Where both are high, a median would slight the sites that differ.
 _MANY, _DIVERSE = (12, 20), (1.3, 1.9)
 
-_Values = TypeVar("_Values", np.ndarray, float)
 
-
-def _ramp(values: _Values, low: float, high: float) -> _Values:
+def _ramp[Values: (np.ndarray, float)](values: Values, low: float, high: float) -> Values:
     return np.minimum(np.maximum((values - low) / (high - low), 0), 1)
 
 
@@ -76,7 +74,7 @@ class Positions(NamedTuple):
     median: np.ndarray
 
     @classmethod
-    def of(cls, products: np.ndarray) -> "Positions":
+    def of(cls, products: np.ndarray) -> Positions:
         """Given the (n, n) inner products of the histories."""
         n, own = len(products), products.diagonal()
         typical = geometry.middle(own)
@@ -128,8 +126,9 @@ def weights_by_length(unclipped: np.ndarray) -> np.ndarray:
 
 def weights_by_clipping(unclipped: np.ndarray) -> np.ndarray:
     """A group that is clipped round after round still pulls harder than the others. A few such agents do no harm."""
-    weights = _ramp(unclipped / max(geometry.middle(unclipped), 1e-30), *_SELDOM_CLIPPED)
-    return _sparing_few(weights, 1.0, _FEW_OPPOSING)
+    # Not the median: attackers near half could send short rows, and so have all others clipped.
+    usual = np.sort(unclipped)[len(unclipped) // 3]
+    return _sparing_few(_ramp(unclipped / max(usual, 1e-30), *_SELDOM_CLIPPED), 1.0, _FEW_OPPOSING)
 
 
 def weights_of_originals(products: np.ndarray) -> np.ndarray:
