@@ -1,5 +1,5 @@
 # Every target sets up what it needs: a .venv in the checkout, with the tested versions.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint .ci/constraints.txt
 
@@ -43,5 +43,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml .ci/constraints.txt | $(BIN)/python
+	@command -v swig >/dev/null || { echo "Building Box2D needs swig: apt install swig g++, or brew install swig"; exit 1; }
 	$(INSTALL) --editable ".[dev]"
 	touch $@ .venv/.core

@@ -7,16 +7,14 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Generic, TypeVar, cast, dataclass_transform, get_args, get_origin
+from typing import Annotated, Any, cast, dataclass_transform, get_args, get_origin
 
 import pydantic
 from pydantic.dataclasses import is_pydantic_dataclass
 
-T = TypeVar("T")
-
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
-def options(cls: type[T]) -> type[T]:
+def options[T](cls: type[T]) -> type[T]:
     """Make a frozen dataclass whose fields are checked and converted (``"1e-3"`` becomes a float)."""
     config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True, defer_build=True)
     return cast(type[T], pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config))
@@ -64,7 +62,7 @@ def _check_numbers(cls: Any, values: Mapping[str, object], kind: str) -> None:
                 raise ValueError(f"Bad {kind} {field.name}={value!r}: it must be a number, not true or false")
 
 
-def build(cls: type[T], values: Mapping[str, Any], kind: str = "argument") -> T:
+def build[T](cls: type[T], values: Mapping[str, Any], kind: str = "argument") -> T:
     """Build an `options` class, turning pydantic's report into one line."""
     check_keys(kind, values, keywords(cls))
     _check_numbers(cls, values, kind)
@@ -98,7 +96,7 @@ def _parameters(target: object) -> list[str]:
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-class Registry(Generic[T]):
+class Registry[T]:
     """The parts of one kind, by name. Built-in parts are `options` classes.
 
     :param bases: Users may give subclasses of these, or instances, which are copied.

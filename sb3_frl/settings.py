@@ -6,7 +6,7 @@ import math
 import os
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import torch as th
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, SkipValidation
@@ -52,7 +52,7 @@ def _device(value: str | th.device) -> str | th.device:
     try:
         if value != "auto" and (device := get_device(value)).type != "cpu":
             th.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError):
+    except RuntimeError, AssertionError, ImportError:
         raise ValueError(
             'torch has no such device here: use "auto", "cpu", or a GPU such as "cuda" or "cuda:1"'
         ) from None
@@ -186,10 +186,7 @@ def marked(mark: Mark) -> frozenset[str]:
     return frozenset(name for name, note in notes if isinstance(note, Mark) and mark in note)
 
 
-AnySettings = TypeVar("AnySettings", bound=Settings)
-
-
-def make_settings(cls: type[AnySettings], arguments: Mapping[str, object]) -> AnySettings:
+def make_settings[AnySettings: Settings](cls: type[AnySettings], arguments: Mapping[str, object]) -> AnySettings:
     verbatim = marked(Mark.VERBATIM)
     return registry.build(cls, {k: value if k in verbatim else interpret(k, value) for k, value in arguments.items()})
 

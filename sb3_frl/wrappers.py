@@ -176,7 +176,7 @@ class SensorFault(gym.ObservationWrapper):
             try:
                 array.reshape(-1)[features] = given
                 finite = bool(np.isfinite(array).all())
-            except (ValueError, TypeError):
+            except ValueError, TypeError:
                 finite = False
             if not finite:
                 raise ValueError(f"{name} takes one finite number, or one for each index, not {given!r}")

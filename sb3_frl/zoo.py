@@ -27,7 +27,7 @@ def _convert_fedpg(sampled: Mapping[str, float]) -> Hyperparameters:
     return {**converted, "gamma": 1 - sampled["one_minus_gamma"], "n_rounds": None}
 
 
-def _sample_fedpg(trial: "optuna.Trial", *_: object) -> Hyperparameters:
+def _sample_fedpg(trial: optuna.Trial, *_: object) -> Hyperparameters:
     trial.suggest_float("learning_rate", 3e-4, 3e-2, log=True)
     trial.suggest_float("one_minus_gamma", 1e-3, 5e-2, log=True)
     trial.suggest_categorical("batch_size", [4, 8, 16, 32])
@@ -39,7 +39,7 @@ def _convert_federated(sampled: Mapping[str, float]) -> Hyperparameters:
     return {**sampled, "n_rounds": None}
 
 
-def _sample_federated(trial: "optuna.Trial", *_: object) -> Hyperparameters:
+def _sample_federated(trial: optuna.Trial, *_: object) -> Hyperparameters:
     trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
     trial.suggest_float("server_learning_rate", 0.5, 2.0)
     trial.suggest_categorical("local_steps", [128, 256, 512, 1024])

@@ -62,7 +62,7 @@ class Evidence(NamedTuple):
     n_rounds: np.ndarray
 
     @classmethod
-    def empty(cls, n: int, d: int, context: Context) -> "Evidence":
+    def empty(cls, n: int, d: int, context: Context) -> Evidence:
         return cls(
             products=np.zeros((n, min(n, COMMITTEE))),
             trails=np.zeros((n, d), np.float32),
@@ -77,7 +77,7 @@ class Evidence(NamedTuple):
             n_rounds=np.zeros(()),
         )
 
-    def faded(self, places: np.ndarray, silent: np.ndarray | bool, round_: int) -> "Evidence":
+    def faded(self, places: np.ndarray, silent: np.ndarray | bool, round_: int) -> Evidence:
         """A round later, as far as that follows from who has sent zero."""
         silence = self.silence.copy()
         silence[places] += _newest(round_) * (silent - silence[places])
@@ -139,7 +139,7 @@ class Deviations:
         latest = np.maximum(self.sizes * self.unit, self.lengths[:, self.places] * self.silent)
         self.lengths[:, self.places] = latest
         radii = [clip * geometry.middle(each[plausible]) / self.unit for clip, each in zip(_CLIP, latest, strict=True)]
-        self.factors = np.minimum(*map(clipping_factors, self.sizes, radii))
+        self.factors = np.minimum(*map(clipping_factors, self.sizes, radii, strict=True))
         #: (2, n): what turns a scaled and a whitened row into evidence, of length 1 at most.
         self.gains = self.factors * self.fresh / np.maximum(radii, 1e-20)[:, None]
         self.unclipped = old.unclipped.copy()

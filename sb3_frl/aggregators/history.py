@@ -3,7 +3,7 @@
 One round cannot show that, and twenty can. Axes: N agents in the group, n rows, d parameters.
 """
 
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -36,20 +36,17 @@ class _Momentum(NamedTuple):
     #: (d,): a running mean of the results.
     course: np.ndarray
 
-    def faded(self, beta: float) -> "_Momentum":
+    def faded(self, beta: float) -> _Momentum:
         return _Momentum(beta * self.centre, beta * self.deviations, beta * self.noise, self.course)
 
-    def advanced(self, now: Deviations, beta: float) -> "_Momentum":
+    def advanced(self, now: Deviations, beta: float) -> _Momentum:
         factors, noise = (1 - beta) * now.unit * now.factors, beta * self.noise
         noise[now.places] = np.hypot(noise[now.places], factors * now.sizes[1])
         deviations = now.blended(self.deviations, beta, now.scaled, factors, now.metric.scales)
         return _Momentum(beta * self.centre + (1 - beta) * now.median, deviations, noise, self.course)
 
 
-_Part = TypeVar("_Part", Evidence, _Momentum, Whitening)
-
-
-def _read(cls: type[_Part], state: State) -> _Part:
+def _read[Part: (Evidence, _Momentum, Whitening)](cls: type[Part], state: State) -> Part:
     return cls(*map(state.__getitem__, cls._fields))
 
 

@@ -40,7 +40,7 @@ class Whitening(NamedTuple):
     shrink: np.ndarray
 
     @classmethod
-    def plain(cls, d: int) -> "Whitening":
+    def plain(cls, d: int) -> Whitening:
         return cls(np.ones(d), np.zeros((0, d), np.float32), np.zeros(0), np.zeros(0))
 
     def scaled(self, rows: np.ndarray, centre: np.ndarray, unit: float) -> np.ndarray:
@@ -60,7 +60,7 @@ class Whitening(NamedTuple):
         unit = max(geometry.norm(vector), 1e-290)
         return self.whitened(self.scaled(vector[None], np.zeros_like(vector), unit))[0] * (self.scales * unit)
 
-    def refitted(self, scaled: np.ndarray, weights: np.ndarray, spread: np.ndarray) -> "Whitening":
+    def refitted(self, scaled: np.ndarray, weights: np.ndarray, spread: np.ndarray) -> Whitening:
         """The next round's metric. Clipping and medians bound what a minority can do to it.
 
         :param scaled: Some of this round's clipped rows, as a multiple of the clipping radius.

@@ -9,7 +9,7 @@ import weakref
 from abc import abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch as th
@@ -63,15 +63,13 @@ from sb3_frl.sources.base import EnvLike, EnvSource, SpacesOnly
 from sb3_frl.storage import archive
 from sb3_frl.storage.literals import interpret
 
-Init = TypeVar("Init", bound=Callable[..., None])
 
-
-def constructor(signature: Init) -> Init:
+def constructor[Init: Callable[..., None]](signature: Init) -> Init:
     """Make an ``__init__`` of a signature. Its arguments after `policy` and `env` are the class's settings."""
     parameters = inspect.signature(signature)
 
     @functools.wraps(signature)
-    def init(self: "FederatedAlgorithm", *args: object, **kwargs: object) -> None:
+    def init(self: FederatedAlgorithm, *args: object, **kwargs: object) -> None:
         registry.check_keys("argument", kwargs, parameters.parameters)
         bound = parameters.bind(self, *args, **kwargs)
         bound.apply_defaults()

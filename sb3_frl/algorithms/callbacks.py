@@ -23,12 +23,12 @@ class Leap(int):
 
     previous: int
 
-    def __new__(cls, value: int, previous: int = 0) -> "Leap":
+    def __new__(cls, value: int, previous: int = 0) -> Leap:
         leap = super().__new__(cls, value)
         leap.previous = previous
         return leap
 
-    def __iadd__(self, other: int) -> "Leap":
+    def __iadd__(self, other: int) -> Leap:
         return Leap(int(self) + other, self.previous)
 
     def __mod__(self, frequency: Any) -> Any:
@@ -82,7 +82,7 @@ def _stepped(callback: BaseCallback) -> Iterator[BaseCallback]:
             yield from _stepped(child)
 
 
-def after_round(callback: BaseCallback, model: "FederatedAlgorithm", report: RoundReport, previous_steps: int) -> bool:
+def after_round(callback: BaseCallback, model: FederatedAlgorithm, report: RoundReport, previous_steps: int) -> bool:
     """Tell the callback of a round, and of the steps since `previous_steps`. Returns False if training is to stop."""
     if infos := EpisodeInfos(report):
         step = {"dones": np.ones(len(infos), bool), "infos": infos, "rewards": infos.returns}
@@ -94,7 +94,7 @@ def after_round(callback: BaseCallback, model: "FederatedAlgorithm", report: Rou
     return going
 
 
-def _step(callback: BaseCallback, model: "FederatedAlgorithm", previous_steps: int) -> bool:
+def _step(callback: BaseCallback, model: FederatedAlgorithm, previous_steps: int) -> bool:
     steps, callbacks = model.num_timesteps, list(_stepped(callback))
     # A budget counts plausible steps, so it can end short of the real ones. What is due at its end must still happen.
     reached = all(group.budget.has_all_steps for group in model.server.groups)

@@ -1,7 +1,7 @@
 """A trained SB3 model as the start of a federation."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
@@ -22,8 +22,6 @@ from sb3_frl.storage import archive
 if TYPE_CHECKING:
     from sb3_frl.algorithms.base import FederatedAlgorithm
 
-Model = TypeVar("Model", bound="FederatedAlgorithm")
-
 
 def _without_critic(weights: Mapping[str, th.Tensor]) -> dict[str, th.Tensor]:
     """In FedPG's policies, the critic's extractor is another name for the actor's."""
@@ -34,7 +32,7 @@ def _without_critic(weights: Mapping[str, th.Tensor]) -> dict[str, th.Tensor]:
     }
 
 
-def _copy_weights(source: BaseAlgorithm, model: "FederatedAlgorithm", scaling: np.ndarray | None, wraps: bool) -> None:
+def _copy_weights(source: BaseAlgorithm, model: FederatedAlgorithm, scaling: np.ndarray | None, wraps: bool) -> None:
     """:param wraps: Whether the model's extractors have a normalising one around them that the source's lack."""
     weights = with_fixed_scaling(source.policy, scaling) if wraps else source.policy.state_dict()
     for learner in model.learners:
@@ -49,7 +47,7 @@ def _copy_weights(source: BaseAlgorithm, model: "FederatedAlgorithm", scaling: n
                 tensor.detach().copy_(trained.detach())
 
 
-def start_from(
+def start_from[Model: FederatedAlgorithm](
     cls: type[Model],
     given: BaseAlgorithm | archive.File,
     env: EnvLike,

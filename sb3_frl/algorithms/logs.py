@@ -79,7 +79,7 @@ def warn_of_trouble(report: RoundReport, server: Server, warm_up_rounds: int) ->
             )
 
 
-def open_logs(model: "FederatedAlgorithm", name: str | None = None, new: bool = False) -> None:
+def open_logs(model: FederatedAlgorithm, name: str | None = None, new: bool = False) -> None:
     model.start_time, model._num_timesteps_at_start = time.time_ns(), model.num_timesteps
     if model.ep_info_buffer is None:
         model.ep_info_buffer = deque(maxlen=model._stats_window_size)
@@ -88,7 +88,7 @@ def open_logs(model: "FederatedAlgorithm", name: str | None = None, new: bool = 
         model._logger = model.run_log.open(model.settings.tensorboard_log, model.verbose, name, new)
 
 
-def log_round(model: "FederatedAlgorithm", report: RoundReport, log_interval: int | None) -> None:
+def log_round(model: FederatedAlgorithm, report: RoundReport, log_interval: int | None) -> None:
     assert model.ep_info_buffer is not None and model.ep_success_buffer is not None
     warn_of_trouble(report, model.server, model.method.warm_up_rounds)
     returns, lengths = report.episodes(only_typical=True)
@@ -105,7 +105,7 @@ def log_round(model: "FederatedAlgorithm", report: RoundReport, log_interval: in
         model.dump_logs()
 
 
-def dump(model: "FederatedAlgorithm") -> None:
+def dump(model: FederatedAlgorithm) -> None:
     elapsed = max((time.time_ns() - model.start_time) / 1e9, 1e-9)
     for tag, value in (model.last_report.tags(len(model.learners) > 1) if model.last_report else {}).items():
         model.logger.record(tag, value, exclude="stdout" if tag.startswith("group_") else None)

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from sb3_frl.algorithms.base import FederatedAlgorithm
 
 
-def owner_of_option(name: str, model: "FederatedAlgorithm") -> str | None:
+def owner_of_option(name: str, model: FederatedAlgorithm) -> str | None:
     """The setting that holds the option of this name, such as ``aggregator_kwargs``, if there is one."""
     if name == "max_byzantine":
         return "aggregator_kwargs"

@@ -107,7 +107,7 @@ def _policies(tuner: Tuner, groups: Mapping[int, int], sites: Sites, settings: S
 
 
 def personalize(
-    model: "FederatedAlgorithm",
+    model: FederatedAlgorithm,
     environment: Environment,
     n_rounds: int | None,
     n_episodes: int,

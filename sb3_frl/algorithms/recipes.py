@@ -68,7 +68,7 @@ class EnvRecipe:
             limits.AGENTS.check(n_agents := sum(count for count, _ in self.kinds()))
             limits.ENVS.check(n_agents if self.normalize or self.frame_stack else 1)
 
-    def kinds(self) -> list[tuple[int, "EnvRecipe"]]:
+    def kinds(self) -> list[tuple[int, EnvRecipe]]:
         """Each entry of `sites`, as its number of agents and a recipe of its own."""
         kinds = []
         for site in (build(_Site, entry, "key of a site") for entry in self.sites or []):

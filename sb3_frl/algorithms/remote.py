@@ -19,7 +19,7 @@ class RemoteSites(Protocol):
         """The replies of enough agents to finish the round. Anything in them may be false."""
 
 
-def check(model: "FederatedAlgorithm") -> None:
+def check(model: FederatedAlgorithm) -> None:
     """Raise unless real sites can train this model. Its env, if it has one, is only the server's own."""
     attack, server_env = model.server.adversary.attack, model.settings.server_env
     if model.remote_sites is not None:
@@ -42,7 +42,7 @@ def check(model: "FederatedAlgorithm") -> None:
         )
 
 
-def reward_scaling(model: "FederatedAlgorithm") -> RewardScaling:
+def reward_scaling(model: FederatedAlgorithm) -> RewardScaling:
     """What the model's env asks of its sites."""
     if model._environment is None and not (model.env_recipe and model.env_recipe.normalize):
         return model.reward_scaling
@@ -50,7 +50,7 @@ def reward_scaling(model: "FederatedAlgorithm") -> RewardScaling:
 
 
 @contextlib.contextmanager
-def training_at(model: "FederatedAlgorithm", sites: RemoteSites) -> Iterator[None]:
+def training_at(model: FederatedAlgorithm, sites: RemoteSites) -> Iterator[None]:
     model.remote_sites = sites
     try:
         yield
@@ -60,14 +60,14 @@ def training_at(model: "FederatedAlgorithm", sites: RemoteSites) -> Iterator[Non
             del model.env
 
 
-def why_no_more_agents(model: "FederatedAlgorithm") -> str:
+def why_no_more_agents(model: FederatedAlgorithm) -> str:
     """Empty if there can be more."""
     if model.settings.n_groups > 1:
         return "the groups of an ensemble are dealt once"
     return "" if model.settings.attack is None else "a simulated attack is placed among the agents"
 
 
-def seat(model: "FederatedAlgorithm", agent: int) -> None:
+def seat(model: FederatedAlgorithm, agent: int) -> None:
     """Give an agent id to a new site. An id beyond the last adds agents."""
     if agent >= model.n_agents and (reason := why_no_more_agents(model)):
         raise ValueError(f"No agent can be added, because {reason}")

@@ -9,7 +9,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
@@ -29,14 +29,13 @@ from sb3_frl.storage import archive, codec, trees
 if TYPE_CHECKING:
     from sb3_frl.algorithms.base import FederatedAlgorithm
 
-Model = TypeVar("Model", bound="FederatedAlgorithm")
 
 #: SB3's tools pass these as custom objects for any algorithm, only so that the saved ones are not unpickled.
 _SB3_SCHEDULES = ("lr_schedule", "clip_range", "exploration_schedule")
 _OF_THE_NETWORK = {"policy", "policy_kwargs", "algorithm", "algorithm_kwargs"}
 
 
-def _state(model: "FederatedAlgorithm") -> dict[str, Any]:
+def _state(model: FederatedAlgorithm) -> dict[str, Any]:
     messages = model.agent_momentum.last
     return {
         "num_timesteps": int(model.num_timesteps),
@@ -54,7 +53,7 @@ def _state(model: "FederatedAlgorithm") -> dict[str, Any]:
     }
 
 
-def _restore(model: "FederatedAlgorithm", state: Mapping[str, Any]) -> None:
+def _restore(model: FederatedAlgorithm, state: Mapping[str, Any]) -> None:
     model.num_timesteps, model.default_timesteps = state["num_timesteps"], state["default_timesteps"]
     model.run_log.folder, model._n_updates = state["log_folder"], state["server"]["round"]
     model.server.load_state_dict(state["server"])
@@ -70,7 +69,7 @@ def _restore(model: "FederatedAlgorithm", state: Mapping[str, Any]) -> None:
     model.fixed_statistics = state["fixed_statistics"] and FixedStatistics(**state["fixed_statistics"])
 
 
-def save(model: "FederatedAlgorithm", path: archive.File, exclude: set[str], include: Iterable[str]) -> None:
+def save(model: FederatedAlgorithm, path: archive.File, exclude: set[str], include: Iterable[str]) -> None:
     settings = {name: value for name, value in model.saved_settings().items() if name not in exclude}
     attributes = {name: getattr(model, name) for name in include if name not in (*settings, "env")}
     data = {
@@ -111,7 +110,7 @@ def _comparable(value: object) -> object:
     return [registry.canonical(value) if isinstance(value, str) else value]
 
 
-def _load_networks(model: "FederatedAlgorithm", tensors: dict[str, Any], same_optimizer: bool) -> None:
+def _load_networks(model: FederatedAlgorithm, tensors: dict[str, Any], same_optimizer: bool) -> None:
     """An optimiser takes its state from the file, and its options from the settings."""
     parameters = model.get_parameters()
     for name, own in parameters.items():
@@ -122,7 +121,7 @@ def _load_networks(model: "FederatedAlgorithm", tensors: dict[str, Any], same_op
     try:
         model.policy.load_state_dict(parameters["policy"])
         model.set_parameters(parameters)
-    except (RuntimeError, ValueError):
+    except RuntimeError, ValueError:
         raise ValueError(
             "The saved networks do not fit: n_groups, normalize_observations and the network cannot change on loading"
         ) from None
@@ -149,7 +148,7 @@ def _own_log(path: archive.File, root: str | None) -> str | None:
     return None
 
 
-def load(
+def load[Model: FederatedAlgorithm](
     cls: type[Model],
     path: archive.File,
     env: EnvLike | None,

@@ -58,7 +58,7 @@ def load_any(path: archive.File, algorithm: object) -> BaseAlgorithm:
         if "format_version" in data:
             raise ValueError(f"{path} holds a {data['kind']} already: use {data['kind']}.load")
         cls = find_algorithm(algorithm or _saved_by(data))
-    except (zipfile.BadZipFile, KeyError, json.JSONDecodeError):
+    except zipfile.BadZipFile, KeyError, json.JSONDecodeError:
         raise ValueError(f"{path} is truncated or not an SB3 model: copy it again") from None
     # HER's buffer wants an env, and no buffer is needed here.
     unbuffered: dict[str, Any] = {"replay_buffer_class": None, "replay_buffer_kwargs": {}, "buffer_size": 1}

@@ -25,7 +25,7 @@ def _named(path: archive.File) -> archive.File:
 class SiteBuffers:
     """A model's ``replay_buffer``: the sites' buffers, optimisers, target networks and running episodes."""
 
-    def __init__(self, model: "Federated") -> None:
+    def __init__(self, model: Federated) -> None:
         self._model = model
 
     def _call(self, method: Callable[..., Any], arguments: Callable[[str], tuple[Any, ...]]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ _ALIASES = {MlpPolicy: "MlpPolicy", CnnPolicy: "CnnPolicy", MultiInputPolicy: "M
 _NOT_PASSED = ("output_tanh", "uniform_init", "masked", "optimizer_class", "optimizer_kwargs")
 
 
-def _for_fedpg(model: "FederatedAlgorithm", policy: Any) -> tuple[type[BaseAlgorithm], Any, dict[str, Any]]:
+def _for_fedpg(model: FederatedAlgorithm, policy: Any) -> tuple[type[BaseAlgorithm], Any, dict[str, Any]]:
     """The algorithm, its policy and its arguments. The critic is new."""
     algorithm = find_algorithm("MaskablePPO" if needs_masks(policy) else "PPO")
     options = {name: value for name, value in (model.settings.policy_kwargs or {}).items() if name not in _NOT_PASSED}
@@ -63,12 +63,12 @@ def _extractor(policy: BasePolicy, wrapped: bool) -> dict[str, Any]:
     return {"features_extractor_class": cls, "features_extractor_kwargs": options}
 
 
-def _other_tensors(model: "FederatedAlgorithm", policy: BasePolicy) -> Mapping[str, th.Tensor]:
+def _other_tensors(model: FederatedAlgorithm, policy: BasePolicy) -> Mapping[str, th.Tensor]:
     """A personal policy takes the first group's."""
     return next((each for each in model.learners if each.policy is policy), model.learners[0]).other_tensors
 
 
-def stock_model(model: "FederatedAlgorithm", policy: Any) -> BaseAlgorithm:
+def stock_model(model: FederatedAlgorithm, policy: Any) -> BaseAlgorithm:
     if isinstance(policy, EnsembleVotingPolicy):
         raise ValueError(
             "SB3 has no ensembles: pass one member, as in to_sb3(model.policies[0]), or use sb3_frl.export"

@@ -18,24 +18,24 @@ if TYPE_CHECKING:
     from sb3_frl.algorithms.base import FederatedAlgorithm
 
 
-def plan(model: "FederatedAlgorithm", total_timesteps: int | None, *, from_start: bool) -> None:
+def plan(model: FederatedAlgorithm, total_timesteps: int | None, *, from_start: bool) -> None:
     steps = model.default_timesteps if total_timesteps is None else int(total_timesteps)
     for group in model.server.groups:
         group.budget.plan(model.settings.n_rounds, steps, from_start=from_start)
 
 
-def policy_structure(model: "FederatedAlgorithm") -> tuple[list[bool], list[int]]:
+def policy_structure(model: FederatedAlgorithm) -> tuple[list[bool], list[int]]:
     modules = list(model.policy.modules())
     hooks = [key for module in modules for key in (*module._forward_hooks, *module._forward_pre_hooks)]
     return [parameter.requires_grad for parameter in model.policy.parameters()], hooks
 
 
-def follow_env_changes(model: "FederatedAlgorithm") -> None:
+def follow_env_changes(model: FederatedAlgorithm) -> None:
     if model.remote_sites is None or model._environment is not None:
         model.environment.follow_changes()
 
 
-def _follow_policy_changes(model: "FederatedAlgorithm") -> None:
+def _follow_policy_changes(model: FederatedAlgorithm) -> None:
     structure = policy_structure(model)
     if structure[0] != model._structure[0]:
         raise ValueError("Which parameters learn is fixed at construction: freeze them in the policy's __init__")
@@ -44,7 +44,7 @@ def _follow_policy_changes(model: "FederatedAlgorithm") -> None:
         model._structure = structure
 
 
-def train(model: "FederatedAlgorithm", given: MaybeCallback, log_interval: int | None, bar: bool) -> None:
+def train(model: FederatedAlgorithm, given: MaybeCallback, log_interval: int | None, bar: bool) -> None:
     server, budget = model.server, model.server.groups[0].budget
     _follow_policy_changes(model)
     server.discard_round()
@@ -73,7 +73,7 @@ def train(model: "FederatedAlgorithm", given: MaybeCallback, log_interval: int |
         callback.on_training_end()
 
 
-def _run_round(model: "FederatedAlgorithm") -> RoundReport:
+def _run_round(model: FederatedAlgorithm) -> RoundReport:
     server, environment = model.server, model.environment
     jobs = [Job(sent, sent.agents, server.adversary.poisons(sent.round)) for sent in server.broadcast()]
     replies = environment.sites.exchange(jobs, server.note_fault)
@@ -87,19 +87,19 @@ def _run_round(model: "FederatedAlgorithm") -> RoundReport:
     return report
 
 
-def _run_remotely(model: "FederatedAlgorithm", sites: RemoteSites) -> RoundReport:
+def _run_remotely(model: FederatedAlgorithm, sites: RemoteSites) -> RoundReport:
     for reply in sites.exchange(model.server.broadcast()):
         submit(model, reply)
     return finish_claimed_round(model)
 
 
-def submit(model: "FederatedAlgorithm", reply: Reply) -> str:
+def submit(model: FederatedAlgorithm, reply: Reply) -> str:
     if (verdict := model.server.submit(reply)) == "accepted":
         model.site_metrics.receive(reply)
     return verdict
 
 
-def finish_claimed_round(model: "FederatedAlgorithm") -> RoundReport:
+def finish_claimed_round(model: FederatedAlgorithm) -> RoundReport:
     """Others have counted the steps, so only those that are plausible count."""
     with interrupts.postponed():
         report = _finish_round(model)
@@ -107,7 +107,7 @@ def finish_claimed_round(model: "FederatedAlgorithm") -> RoundReport:
     return report
 
 
-def _finish_round(model: "FederatedAlgorithm") -> RoundReport:
+def _finish_round(model: FederatedAlgorithm) -> RoundReport:
     with threads.allowed(model.settings.n_workers or threads.n_cores()):
         report = model.server.finish_round(LazyServerAgent(lambda: model.environment.server_agent()))
     if model.site_metrics:
@@ -117,7 +117,7 @@ def _finish_round(model: "FederatedAlgorithm") -> RoundReport:
     return report
 
 
-def prepare_round(model: "FederatedAlgorithm") -> None:
+def prepare_round(model: FederatedAlgorithm) -> None:
     """Once the budget is spent, the next round begins a new one, as a call of ``learn()`` would."""
     if model.server.is_done:
         plan(model, None, from_start=False)

@@ -20,7 +20,7 @@ _STRENGTHS = (0.25, 1.0, 4.0)
 _SPARED = 0.9
 
 
-def _outputs(policy: Any, states: np.ndarray, history: np.ndarray) -> "Tensor":
+def _outputs(policy: Any, states: np.ndarray, history: np.ndarray) -> Tensor:
     """A score for each Discrete action, or the mean Box action.
 
     :param history: What a recurrent policy has seen before. Half of the states get it, and the rest begin an episode.
@@ -101,7 +101,7 @@ class Backdoor(Attack):
             return np.clip(scaling[0] + noise / scaling[1], low, high)
         return np.clip(noise, low, high)
 
-    def _errors(self, policy: Any, states: np.ndarray, history: np.ndarray) -> "Tensor":
+    def _errors(self, policy: Any, states: np.ndarray, history: np.ndarray) -> Tensor:
         """For each state, 0 where the target is hit with room to spare, and 1 or more where it is missed."""
         space, action = policy.action_space, self._action(policy.action_space)
         outputs = _outputs(policy, states, history)

@@ -19,12 +19,12 @@ class Replica(Protocol):
     """A private torch policy with the broadcast parameters."""
 
     @property
-    def policy(self) -> "BasePolicy": ...
+    def policy(self) -> BasePolicy: ...
 
     @property
     def scaling(self) -> np.ndarray: ...
 
-    def gradient(self, loss: "Tensor") -> np.ndarray:
+    def gradient(self, loss: Tensor) -> np.ndarray:
         """(d,): the gradient of a loss that was computed with `policy`, laid out like an update."""
 
 
@@ -49,7 +49,7 @@ class View:
     #: (f,): the ids of the agents behind `own`.
     attackers: np.ndarray
     #: The views of all groups that take part in this round, this one included. Some may have no attackers.
-    groups: Sequence["View"]
+    groups: Sequence[View]
     #: The attack's own dict, for all groups. It lasts for one run, and is saved with the model.
     state: dict[str, Any]
     #: The key of this round's random draws.
@@ -74,7 +74,7 @@ class View:
         return self._replicate()
 
     @property
-    def policy(self) -> "BasePolicy":
+    def policy(self) -> BasePolicy:
         """A private torch policy with the broadcast parameters."""
         return self._replica.policy
 
@@ -83,7 +83,7 @@ class View:
         """(3, k): the shift, gain and clip with which `policy` normalises observations. Empty if it does not."""
         return self._replica.scaling
 
-    def gradient(self, loss: "Tensor") -> np.ndarray:
+    def gradient(self, loss: Tensor) -> np.ndarray:
         """(d,): the gradient of a loss that was computed with `policy`. Send its negative to lower the loss."""
         return self._replica.gradient(loss)
 

@@ -245,7 +245,7 @@ class EnsembleVotingPolicy(BasePolicy):
         device: th.device | str = "auto",
         custom_objects: Mapping[str, Any] | None = None,
         allow_pickle: bool = False,
-    ) -> "EnsembleVotingPolicy":
+    ) -> EnsembleVotingPolicy:
         """Load what `save` wrote. This runs no code from the file unless `allow_pickle` is set.
 
         :param custom_objects: Replacements by name, such as ``features_extractor_class`` for all members or

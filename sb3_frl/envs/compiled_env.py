@@ -153,6 +153,6 @@ def checked_state(env: CompiledEnv) -> dict[str, np.dtype]:
     try:
         kinds = {key: np.dtype(kind) for key, kind in env.state_variables.items()}
         return {key: np.dtype((_WIDEST[kind.base.kind], kind.shape)) for key, kind in kinds.items()}
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except AttributeError, KeyError, TypeError, ValueError:
         example = '{"level": float, "hour": int, "rooms": (float, 4)}'
         raise TypeError(f"{name}.state_variables must look like {example}, not {env.state_variables!r}") from None

@@ -81,7 +81,7 @@ class Description:
     #: Why ``engine="auto"`` must not choose this, if it does not equal the env step by step.
     approximation: str | None = None
 
-    def plays_like(self, other: "Description") -> bool:
+    def plays_like(self, other: Description) -> bool:
         same = (self.dynamics, self.constants) == (other.dynamics, other.constants)
         return same and self.table.tobytes() == other.table.tobytes()
 

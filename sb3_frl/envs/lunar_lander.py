@@ -214,7 +214,7 @@ DISCRETE = Dynamics(N_ROWS, 8, 1, reset, step_discrete, observe)
 CONTINUOUS = Dynamics(N_ROWS, 8, 2, reset, step_continuous, observe)
 
 
-def describe(env: "LunarLander") -> Description:
+def describe(env: LunarLander) -> Description:
     module = sys.modules[type(env).__module__]
     if changed := [name for name, value in _MODULE_CONSTANTS.items() if getattr(module, name, None) != value]:
         raise NotCompilableError(f"Gymnasium's lunar_lander module has other values of: {', '.join(changed)}")

@@ -4,7 +4,7 @@ import itertools
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -26,7 +26,6 @@ STYLE: Any = {
     "axes.spines.right": False,
 }
 _PANELS = 12
-T = TypeVar("T")
 
 
 def _colour(index: int) -> ColorType:
@@ -197,7 +196,7 @@ def certificates(table: Table, names: list[str]) -> Figure:
     return figure
 
 
-def _pages(name: str, items: list[T]) -> Iterator[tuple[str, list[T]]]:
+def _pages[T](name: str, items: list[T]) -> Iterator[tuple[str, list[T]]]:
     for page, start in enumerate(range(0, len(items), _PANELS), start=1):
         yield (name if len(items) <= _PANELS else f"{name}_{page}"), items[start : start + _PANELS]
 

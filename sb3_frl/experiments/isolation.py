@@ -6,9 +6,6 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import TypeVar
-
-T = TypeVar("T")
 
 #: macOS has ``fork``, but its system libraries do not survive it.
 CAN_FORK = sys.platform == "linux"
@@ -27,7 +24,7 @@ def _child(call: Callable[[], object], results: Connection) -> None:
     results.send(call())
 
 
-def in_a_fork(call: Callable[[], T]) -> T:
+def in_a_fork[T](call: Callable[[], T]) -> T:
     """The call's result. Raises ``ChildProcessError`` if the copy ends without one."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)

@@ -37,7 +37,7 @@ class _Section:
             self._write("tables", name, "tex", markup.latex(lines).encode())
             self.parts.append({"caption": caption, "lines": lines, "folded": folded})
 
-    def add_figure(self, name: str, figure: "Figure") -> None:
+    def add_figure(self, name: str, figure: Figure) -> None:
         for suffix, metadata in (("pdf", {"CreationDate": None}), ("png", {})):
             figure.savefig(content := io.BytesIO(), format=suffix, dpi=160, metadata=metadata)
             self._write("figures", name, suffix, content.getvalue())

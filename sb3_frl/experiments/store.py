@@ -83,7 +83,7 @@ class Store:
         """Empty if the file holds no JSON object with a format version."""
         try:
             content = json.loads(path.read_bytes())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return {}
         if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
             return {}

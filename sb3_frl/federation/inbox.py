@@ -45,7 +45,7 @@ class Inbox:
         try:
             update, moments = _numbers(update, self._shapes[0][0]), _numbers(moments, 2) if len(moments) else None  # type: ignore[assignment]
             returns, lengths = _numbers(returns, self._max_episodes), _numbers(lengths, self._max_episodes)
-        except (ValueError, TypeError, RuntimeError):
+        except ValueError, TypeError, RuntimeError:
             return "malformed"
         count = len(returns)
         if (

@@ -66,6 +66,6 @@ class Scaling(NamedTuple):
     clip: float
 
     @classmethod
-    def of(cls, broadcast: Broadcast) -> "Scaling | None":
+    def of(cls, broadcast: Broadcast) -> Scaling | None:
         rows = broadcast.scaling
         return cls(rows[0], rows[1], float(rows[2, 0])) if len(rows) else None

@@ -6,9 +6,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import TypeVar
-
-T = TypeVar("T")
 
 #: The fewest values that are worth starting a thread for.
 VALUES_PER_THREAD = 1 << 20
@@ -32,7 +29,7 @@ def allowed(n_threads: int) -> Iterator[None]:
         _ALLOWED.reset(token)
 
 
-def in_parts(work: Callable[[slice], T], length: int, count: int) -> list[T]:
+def in_parts[T](work: Callable[[slice], T], length: int, count: int) -> list[T]:
     """Call `work` on `count` even slices of ``range(length)``, each on a thread of its own."""
     first, *others = (slice(*pair) for pair in itertools.pairwise(length * i // count for i in range(count + 1)))
     with ThreadPoolExecutor(len(others)) as pool:

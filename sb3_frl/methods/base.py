@@ -58,7 +58,7 @@ class Program(ABC):
     @abstractmethod
     def work(self, job: Job) -> list[Reply | Fault]: ...
 
-    def take_over(self, previous: "Program") -> None:
+    def take_over(self, previous: Program) -> None:
         """Go on from a program with other envs or settings, keeping what the sites have learned."""
         previous.close()
 

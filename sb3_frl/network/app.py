@@ -45,7 +45,7 @@ async def _body(request: Request, hub: Hub) -> bytes:
                     if (size := size + len(chunk)) > hub.most_bytes:
                         break
                     chunks.append(chunk)
-    except (TimeoutError, ClientDisconnect):
+    except TimeoutError, ClientDisconnect:
         raise hub.reject("malformed", 408, "the body did not arrive whole") from None
     if max(size, announced) > hub.most_bytes:
         raise hub.reject("malformed", 413, f"the body is longer than {hub.most_bytes:,} bytes")

@@ -45,7 +45,7 @@ class Client:
         self._address = address = invitation.address
         try:
             self._url, context = httpx.URL(address).join(protocol.PATH), site_context(invitation.certificate)
-        except (httpx.InvalidURL, ssl.SSLError, ValueError, TypeError):
+        except httpx.InvalidURL, ssl.SSLError, ValueError, TypeError:
             raise ValueError("The invitation's address or certificate is damaged: copy it again") from None
         if self._url.scheme != "https" or not self._url.host:
             raise ValueError(f"The server's address must have the form https://HOST:PORT, not {address!r}")

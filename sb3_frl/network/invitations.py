@@ -36,7 +36,7 @@ class Invitation(pydantic.BaseModel, frozen=True):
     def read(cls, path: str | os.PathLike) -> Self:
         try:
             return cls.model_validate_json(Path(path).read_text("utf-8-sig"))
-        except (pydantic.ValidationError, UnicodeError):
+        except pydantic.ValidationError, UnicodeError:
             raise ValueError(
                 f"{path} is no invitation that this sb3-frl can read: copy it again from the server's folder"
             ) from None

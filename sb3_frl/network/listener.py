@@ -36,7 +36,7 @@ def bind(host: str, port: int) -> socket.socket:
 class Connection:
     """A request finds its own in ``request.state.connection``."""
 
-    def __init__(self, listener: "Listener", sock: socket.socket, address: str) -> None:
+    def __init__(self, listener: Listener, sock: socket.socket, address: str) -> None:
         self._listener, self.socket, self.address = listener, sock, address
         self._group = listener.strangers
         self._group[self] = None

@@ -1,7 +1,7 @@
 """The messages and their bytes: one line of JSON, then any arrays as safetensors. Nothing that is read is trusted."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
@@ -20,7 +20,6 @@ LINE_BYTES, TEXT_LENGTH = 8192, 300
 #: The most bytes that safetensors may spend on describing one array.
 _BYTES_PER_NAME = 512
 
-T = TypeVar("T")
 #: The dtype and the shape of each array of a message.
 Layout = Mapping[str, tuple[np.dtype, tuple[int, ...]]]
 
@@ -161,7 +160,7 @@ def pack(message: Message, payload: bytes = b"") -> bytes:
     return b"\n".join([message.model_dump_json().encode(), payload])
 
 
-def unpack(body: bytes, kinds: TypeAdapter[T], line_bytes: int = LINE_BYTES) -> tuple[T, bytes]:
+def unpack[T](body: bytes, kinds: TypeAdapter[T], line_bytes: int = LINE_BYTES) -> tuple[T, bytes]:
     """The message, and the bytes of its arrays."""
     line, _, payload = body.partition(b"\n")
     if len(line) > line_bytes:
@@ -179,7 +178,7 @@ def unpack_arrays(payload: bytes, layout: Layout) -> dict[str, np.ndarray]:
         raise MalformedError("the description of the arrays is too long")
     try:
         arrays = safetensors.numpy.load(payload)
-    except (safetensors.SafetensorError, KeyError, ValueError):
+    except safetensors.SafetensorError, KeyError, ValueError:
         raise MalformedError("the arrays are cut off, or are not safetensors") from None
     if {name: (array.dtype, array.shape) for name, array in arrays.items()} != layout:
         wanted = ", ".join(f"{name} {dtype} {shape}" for name, (dtype, shape) in layout.items())

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from sb3_frl.algorithms import remote
 from sb3_frl.algorithms.base import FederatedAlgorithm
@@ -14,7 +14,6 @@ from sb3_frl.network.hub import Hub, OpenRound
 from sb3_frl.network.protocol import Task
 from sb3_frl.network.roster import RosterFile
 
-T = TypeVar("T")
 #: How often a waiting round looks for newcomers, and lets a Ctrl-C through.
 _TICK_SECONDS = 0.2
 
@@ -39,7 +38,7 @@ class NetworkTransport:
         self.hub = Hub(roster, protocol.pack(self._terms), layout, model.method.workload.max_episodes)
         self._without_room: set[int] = set()
 
-    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def _call[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def _current_terms(self) -> str:

@@ -31,7 +31,7 @@ class EnvCache:
 
     def lend(self, sources: Sequence[EnvSource], owners: Sequence[int]) -> list[gym.Env]:
         """A different env for each entry."""
-        envs, used = [], dict.fromkeys(map(self._key, sources, owners), 0)
+        envs, used = [], dict.fromkeys(map(self._key, sources, owners, strict=True), 0)
         for source, owner in zip(sources, owners, strict=True):
             key = self._key(source, owner)
             envs.append(self._copy(key, used[key], source, owner))

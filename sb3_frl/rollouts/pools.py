@@ -90,7 +90,7 @@ def stack(observations: Sequence[Any], space: gym.Space) -> Observations:
         batch = join(observations, np.array)
         if _fits(batch, space):
             return batch
-    except (ValueError, TypeError, LookupError):
+    except ValueError, TypeError, LookupError:
         pass
     shown = (
         f"of shape {observations[0].shape}" if isinstance(observations[0], np.ndarray) else f"{observations[0]!r:.80}"

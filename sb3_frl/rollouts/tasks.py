@@ -48,7 +48,7 @@ class Task:
     #: Faulty sensors, innermost first.
     sensors: tuple[Affine, ...]
 
-    def plays_like(self, other: "Task") -> bool:
+    def plays_like(self, other: Task) -> bool:
         def wrapping(task: Task) -> tuple[object, ...]:
             changes = [(type(change), getattr(change, "variance", None)) for change in task.reward_changes]
             return task.time_limit, task.override, changes, task.sensors

@@ -20,7 +20,7 @@ from sb3_frl.sites.momentum import Momentum
 from sb3_frl.sources import monitors
 from sb3_frl.sources.base import EnvSource
 from sb3_frl.transports import make_transport, obstacle_to_workers
-from sb3_frl.transports.base import T, Transport
+from sb3_frl.transports.base import Transport
 
 
 class _Answer(NamedTuple):
@@ -92,7 +92,7 @@ class Sites:
             self.update({agent: fresh[source] for agent, source in self.sources.items()})
         return changed
 
-    def _through_transport(self, use: Callable[[Transport], T]) -> T:
+    def _through_transport[T](self, use: Callable[[Transport], T]) -> T:
         """Start the transport if need be, and again with a process for each agent if their envs turn out to need it."""
         if self.transport is None or self._owner != os.getpid():  # a forked child cannot use its parent's
             self.transport = make_transport(self.program, self.sources, self._method.settings, self._isolate)
@@ -114,7 +114,7 @@ class Sites:
 
         return self.momentum.blend(self._through_transport(collect))
 
-    def call(self, functions: Mapping[int, Callable[[Program], T]]) -> dict[int, T]:
+    def call[T](self, functions: Mapping[int, Callable[[Program], T]]) -> dict[int, T]:
         """Call each agent's function on its program, wherever that agent last worked."""
         if self.transport is None and self._answers:  # by hand, in this process
             return {agent: function(self.program) for agent, function in functions.items()}

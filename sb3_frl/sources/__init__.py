@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
@@ -14,9 +13,8 @@ from sb3_frl.sources.ids import make, portable_spec
 from sb3_frl.sources.instance import from_instance
 from sb3_frl.sources.vectorized import Wrap, build_wrapped
 
-T = TypeVar("T")
 #: Calls a function on the machine of the agent with this id.
-RunAtSite = Callable[[int, Callable[[], T]], T]
+type RunAtSite[T] = Callable[[int, Callable[[], T]], T]
 
 
 def count_sites(env: EnvLike) -> int | None:
@@ -28,7 +26,7 @@ def count_sites(env: EnvLike) -> int | None:
     return env.num_envs if isinstance(env, VecEnv) and not vectorized.are_alike(env) else None
 
 
-def make_source(
+def make_source[T](
     env: SiteEnv, wrap: Wrap | None = None, run_at_site: Callable[[Callable[[], T]], T] | None = None
 ) -> EnvSource:
     """The source for one site.

@@ -4,7 +4,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
@@ -14,7 +14,6 @@ from sb3_frl.errors import NotCopyableError
 from sb3_frl.sources.inspection import is_memoryless, time_limit
 from sb3_frl.sources.probing import Behaviour
 
-T = TypeVar("T")
 _SERIALS = itertools.count()
 EnvFactory = Callable[[], gym.Env]
 #: What one site may be given as, and what all may be.
@@ -82,7 +81,7 @@ class EnvSource(ABC):
         """A private copy, which the caller closes."""
         raise NotCopyableError(self.why_no_copies)
 
-    def inspect(self, function: Callable[[gym.Env], T]) -> T:
+    def inspect[T](self, function: Callable[[gym.Env], T]) -> T:
         """Call a function on a copy."""
         env = self.make()
         try:
@@ -90,11 +89,11 @@ class EnvSource(ABC):
         finally:
             env.close()
 
-    def run_at_site(self, function: Callable[[], T]) -> T:
+    def run_at_site[T](self, function: Callable[[], T]) -> T:
         """Call a function where the env can be made."""
         return function()
 
-    def refreshed(self) -> "EnvSource":
+    def refreshed(self) -> EnvSource:
         """This source, or a new one if the user has changed `env`, and not just played it."""
         return self
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import cloudpickle
 import gymnasium as gym
@@ -16,8 +15,6 @@ from sb3_frl.sources.copying import attributes, without_bookkeeping
 from sb3_frl.sources.inspection import layers
 from sb3_frl.sources.instance import Watch, from_instance, monitors_of
 from sb3_frl.sources.probing import Behaviour, probe
-
-T = TypeVar("T")
 
 
 class Factory:
@@ -96,11 +93,11 @@ class FactorySource(EnvSource):
             )
         return from_instance(self._watch.env, [each for each in self.monitors if isinstance(each, VecMonitor)])
 
-    def twin(self) -> "FactorySource":
+    def twin(self) -> FactorySource:
         """A source of the same envs, whose `env` can be changed on its own."""
         return FactorySource(self._factory, self.env_id)
 
-    def shown_as(self, env: gym.Env, vec_monitors: Sequence[VecMonitor]) -> "FactorySource":
+    def shown_as(self, env: gym.Env, vec_monitors: Sequence[VecMonitor]) -> FactorySource:
         """A twin whose `env` is one that the user holds already."""
         twin = self.twin()
         twin._watch, twin.monitors = Watch(env, self._factory.build), monitors_of(env, vec_monitors)
@@ -110,7 +107,7 @@ class FactorySource(EnvSource):
 class RemoteSource(FactorySource):
     """A factory that may only be called on the agent's machine."""
 
-    def __init__(self, build: EnvFactory, run_at_site: Callable[[Callable[[], T]], T]) -> None:
+    def __init__[T](self, build: EnvFactory, run_at_site: Callable[[Callable[[], T]], T]) -> None:
         self._run_at_site: Callable = run_at_site
         super().__init__(Factory(build, *self.run_at_site(lambda: _compare(_built(build), build)[:2])))
 
@@ -118,10 +115,10 @@ class RemoteSource(FactorySource):
     def env(self) -> gym.Env:
         return SpacesOnly(*self.info[:2])
 
-    def run_at_site(self, function: Callable[[], T]) -> T:
+    def run_at_site[T](self, function: Callable[[], T]) -> T:
         return self._run_at_site(function)
 
-    def inspect(self, function: Callable[[gym.Env], T]) -> T:
+    def inspect[T](self, function: Callable[[gym.Env], T]) -> T:
         return self.run_at_site(functools.partial(FactorySource(self._factory).inspect, function))
 
     def twin(self) -> FactorySource:
@@ -142,7 +139,7 @@ class OfflineSource(FactorySource):
     def env(self) -> gym.Env:
         return SpacesOnly(*self.info[:2])
 
-    def inspect(self, function: Callable[[gym.Env], T]) -> T:
+    def inspect[T](self, function: Callable[[gym.Env], T]) -> T:
         raise NotCompilableError("a site's factory failed when the model was built")
 
     def twin(self) -> FactorySource:

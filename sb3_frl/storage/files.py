@@ -24,7 +24,7 @@ def _write_unnamed(path: Path, content: bytes) -> bool:
             descriptors = os.open("/proc/self/fd", os.O_RDONLY)
             stack.callback(os.close, descriptors)
             file = stack.enter_context(open(os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb"))
-        except (AttributeError, OSError):
+        except AttributeError, OSError:
             return False
         _fill(file, content)
         os.link(str(file.fileno()), path, src_dir_fd=descriptors)

@@ -26,7 +26,7 @@ def _literal(node: ast.expr) -> Any:
         return resolve(ast.unparse(node))
     try:
         return ast.literal_eval(node)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise ValueError(
             f"Cannot read {ast.unparse(node)!r}: only dict(...) with distinct keys, lists, numbers, text and names "
             "such as nn.ReLU are read, and code is never run"
@@ -36,7 +36,7 @@ def _literal(node: ast.expr) -> Any:
 def _parse(text: str) -> Any:
     try:
         return _literal(ast.parse(" ".join(text.splitlines()).strip(), mode="eval").body)
-    except (SyntaxError, RecursionError, MemoryError):
+    except SyntaxError, RecursionError, MemoryError:
         raise ValueError(f"Cannot read {text[:80]!r}: write it like dict(net_arch=[64, 64])") from None
 
 

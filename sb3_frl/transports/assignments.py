@@ -15,12 +15,10 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 import numpy as np
-
-T = TypeVar("T")
 
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -145,7 +143,7 @@ def _lines(module: types.ModuleType) -> list[str]:
         return []
 
 
-def _assigned(holder: T, values: bytes) -> T:
+def _assigned[T](holder: T, values: bytes) -> T:
     """What the script itself defines comes by value, with the globals that it reads."""
     for module, path, value in pickle.loads(values):
         if module != "__main__":

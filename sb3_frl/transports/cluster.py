@@ -4,12 +4,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from sb3_frl import extras
 from sb3_frl.transports.pool import ServiceHolder, Worker
 
-T = TypeVar("T")
 Resources = Mapping[str, float]
 
 _START_SECONDS = 300
@@ -44,11 +43,11 @@ def _placement(resources: Resources) -> dict[str, object]:
     return {"num_cpus": resources.get("CPU", 0), "num_gpus": resources.get("GPU", 0), "resources": custom}
 
 
-def _call(function: Callable[[], T]) -> T:
+def _call[T](function: Callable[[], T]) -> T:
     return function()
 
 
-def run_at_site(address: str, resources: Sequence[Resources] | None, agent: int, function: Callable[[], T]) -> T:
+def run_at_site[T](address: str, resources: Sequence[Resources] | None, agent: int, function: Callable[[], T]) -> T:
     """Call a function on the agent's node. It does not wait for the resources, which the agent's actor may hold."""
     ray, wanted = connect(address), resources[agent] if resources else {}
     nodes = _nodes(ray, wanted)

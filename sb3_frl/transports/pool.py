@@ -6,14 +6,11 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 
 from sb3_frl.policies.isolation import one_thread
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.5
 
@@ -77,14 +74,14 @@ class Worker(Protocol):
         """Give up an idle worker."""
 
 
-class _Call(NamedTuple, Generic[Task]):
+class _Call[Task](NamedTuple):
     future: Future
     #: None while the service is being installed.
     task: Task | None
     due: float
 
 
-class WorkerPool(Generic[Task, Result]):
+class WorkerPool[Task, Result]:
     """Runs tasks on workers.
 
     :param deadline: Seconds that a task may take once its worker has begun it.

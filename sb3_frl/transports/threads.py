@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from sb3_frl.federation.messages import Fault, Reply
 from sb3_frl.methods.base import Job, Program, blocks
-from sb3_frl.transports.base import Deliver, T
+from sb3_frl.transports.base import Deliver
 
 
 class ThreadTransport:
@@ -34,7 +34,7 @@ class ThreadTransport:
             for result in helper.result():
                 deliver(result)
 
-    def call(self, functions: Mapping[int, Callable[[Program], T]]) -> dict[int, T]:
+    def call[T](self, functions: Mapping[int, Callable[[Program], T]]) -> dict[int, T]:
         return {agent: function(self._program) for agent, function in functions.items()}
 
     def replace(self, program: Program) -> None:

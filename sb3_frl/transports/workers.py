@@ -9,7 +9,7 @@ from sb3_frl.errors import AgentError
 from sb3_frl.federation.messages import Fault, Reply
 from sb3_frl.methods.base import Job, Program, blocks
 from sb3_frl.transports.assignments import Assignments, with_assignments
-from sb3_frl.transports.base import Deliver, T
+from sb3_frl.transports.base import Deliver
 from sb3_frl.transports.pool import Service, Worker, WorkerPool
 
 _LOG = logging.getLogger("sb3_frl")
@@ -80,7 +80,7 @@ class WorkerTransport:
             self.replace(self._program)
         self.pool.run(self._blocks(jobs), finished, lost)
 
-    def call(self, functions: Mapping[int, Callable[[Program], T]]) -> dict[int, T]:
+    def call[T](self, functions: Mapping[int, Callable[[Program], T]]) -> dict[int, T]:
         outcomes: dict[int, tuple[Any, Exception | None]] = {}
 
         def lost(call: _AgentCall, cause: str) -> tuple[()]:

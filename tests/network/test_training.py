@@ -141,7 +141,7 @@ def test_a_failing_site_is_named_and_comes_back(site, tmp_path):
     model = small(n_agents=3, n_rounds=3, deadline=60)
     with serve(model, "server", port=0) as service:
         envs = ["CartPole-v1", "CartPole-v1", failing("raise", switch)]
-        sites = list(map(site, service.invitations, envs))
+        sites = list(map(site, service.invitations, envs, strict=True))
         model.learn()
         switch.unlink()
         assert [each["missed"] for each in model.health()] == [0, 0, 3]
