@@ -98,10 +98,12 @@ def test_every_way_out_acts_as_the_model_does(make):
     model = make(device="cuda").learn()
     expected = actions(model, inputs := observations(model))
     model.save("model")
-    export(model, "policy.pt")
+    export(model, "policy.pt2")
     for other in (type(model).load("model", device="cpu"), model.to_sb3()):
         assert actions(other, inputs) == pytest.approx(expected, abs=1e-4)
-    assert th.jit.load("policy.pt")(th.as_tensor(np.array(inputs))).numpy() == pytest.approx(expected, abs=1e-4)
+    assert th.export.load("policy.pt2").module()(th.as_tensor(np.array(inputs))).numpy() == pytest.approx(
+        expected, abs=1e-4
+    )
     assert model.policy.device.type == "cuda"
     (personal,) = model.personalize(agents=[0], n_rounds=2, n_episodes=2)
     assert np.isfinite([personal.personalization.tuned_return, evaluate(personal, "Pendulum-v1", 1)]).all()

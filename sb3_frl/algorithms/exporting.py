@@ -1,4 +1,4 @@
-"""A model, a policy or an ensemble as a torch module, and as a file for TorchScript, torch.export or ONNX."""
+"""A model, a policy or an ensemble as a torch module, and as a file for torch.export or ONNX."""
 
 import io
 import os
@@ -85,15 +85,6 @@ def as_module(model: BaseAlgorithm | BasePolicy, action_masks: bool | None = Non
     return PolicyModule(copy_of(policy)[0].cpu(), statistics, masked).eval().requires_grad_(False)
 
 
-def _torchscript(module: PolicyModule) -> bytes:
-    file = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* results are registered as constants")
-        warnings.filterwarnings("ignore", "`torch.jit.* is deprecated")
-        th.jit.save(th.jit.trace(module, tuple(module.example_inputs().values()), check_trace=False), file)
-    return file.getvalue()
-
-
 def _program(module: PolicyModule) -> th.export.ExportedProgram:
     inputs, shapes, batch = module.example_inputs(), th.export.ShapesCollection(), th.export.Dim("batch")
     for tensor in _by_name(inputs).values():
@@ -122,15 +113,15 @@ def _onnx(module: PolicyModule) -> bytes:
     return program.model_proto.SerializeToString()
 
 
-_FORMATS = {".pt": _torchscript, ".pt2": _exported, ".onnx": _onnx}
+_FORMATS = {".pt2": _exported, ".onnx": _onnx}
 
 
 def export(model: BaseAlgorithm | BasePolicy, path: str | os.PathLike, action_masks: bool | None = None) -> None:
     """Write `as_module` to a file that takes batches of any size, and needs neither this package nor SB3.
 
-    :param path: Its suffix is the format: ``.pt`` for TorchScript, ``.pt2`` for ``torch.export``, or ``.onnx``.
+    :param path: Its suffix is the format: ``.pt2`` for ``torch.export``, or ``.onnx``.
     """
     path = Path(path)
     if path.suffix.lower() not in _FORMATS:
-        raise ValueError(f"{path} must end in .pt (TorchScript), .pt2 (torch.export) or .onnx")
+        raise ValueError(f"{path} must end in .pt2 (torch.export, which replaces TorchScript) or .onnx")
     write_atomically(path, _FORMATS[path.suffix.lower()](as_module(model, action_masks)))

@@ -190,7 +190,7 @@ class EnsembleVotingPolicy(BasePolicy):
         self, observation: PyTorchObs, deterministic: bool = True, action_masks: th.Tensor | None = None
     ) -> th.Tensor:
         """An exporter sees only what torch does. Otherwise the kernels are faster."""
-        if th.jit.is_tracing() or th.compiler.is_compiling():
+        if th.compiler.is_compiling():
             return acting.act(self, observation, masks=action_masks)[0]
         allowed = None if action_masks is None else _to_numpy(action_masks)
         return th.as_tensor(self.predict(_to_numpy(observation), action_masks=allowed)[0], device=self.device)

@@ -15,7 +15,7 @@ from sb3_frl.ensemble import torch_votes, votes
 from sb3_frl.policies import MlpPolicy
 from sb3_frl.sources.normalizers import statistics_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.* is deprecated", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 BOX, CHOICE = spaces.Box(np.float32([-1, -0.5]), np.float32([1, 3])), spaces.Discrete(4)
 DICT = spaces.Dict({"a": spaces.Box(-1, 1, (2,)), "b": spaces.Discrete(3)})
 
@@ -77,7 +77,7 @@ def loaded(model, kind):
             None, (observation if isinstance(observation, dict) else {"observation": observation}) | rest
         )
     export(model, f"policy.{kind}")
-    module = th.jit.load("policy.pt") if kind == "pt" else th.export.load("policy.pt2").module()
+    module = th.export.load("policy.pt2").module()
 
     def call(**inputs):
         outputs = module(*th.utils._pytree.tree_map(th.as_tensor, list(inputs.values())))
@@ -94,7 +94,7 @@ def batch(space, count, seed):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [*((name, "pt") for name in MODELS), ("dict", "pt2"), ("mixed", "onnx")],
+    [*((name, "pt2") for name in MODELS), ("mixed", "onnx")],
 )
 def test_the_same_actions_as_predict(name, kind):
     th.manual_seed(0)
@@ -121,8 +121,7 @@ def test_torchs_own_exporters_take_an_ensemble_and_a_policy(space):
     ensemble, states = ours(space, n_groups=3).policy, th.randn(30, 2)
     expected = ensemble.predict(states.numpy())[0]
     assert np.ptp(expected) > 0
-    for exported in (th.jit.trace(ensemble, th.zeros(2, 2)), th.export.export(ensemble, (0 * states,)).module()):
-        np.testing.assert_allclose(exported(states).detach(), expected, atol=1e-5)
+    np.testing.assert_allclose(th.export.export(ensemble, (0 * states,)).module()(states).detach(), expected, atol=1e-5)
     member, arguments = ensemble.members[0], {"deterministic": True}
     exported = th.export.export(member, (0 * states,), arguments).module()
     assert th.equal(exported(states, **arguments)[0], member(states, **arguments)[0])
@@ -131,11 +130,13 @@ def test_torchs_own_exporters_take_an_ensemble_and_a_policy(space):
 
 def test_refusals():
     for call, message in {
-        lambda: export(small(), "policy.zip"): r"must end in \.pt",
-        lambda: export([small().policy], "policy.pt"): "not a list",
+        lambda: export(small(), "policy.pt"): r"must end in \.pt2",
+        lambda: export([small().policy], "policy.pt2"): "not a list",
         lambda: as_module(stock(PPO, CHOICE), action_masks=True): "takes no action masks",
         lambda: as_module(ours(CHOICE, env=Blocked))(th.zeros(1, 2)): "takes observation, action_masks",
-        lambda: th.jit.trace(EnsembleVotingPolicy([stock(RecurrentPPO, CHOICE)]), th.zeros(1, 2)): "sb3_frl.export",
+        lambda: th.export.export(
+            EnsembleVotingPolicy([stock(RecurrentPPO, CHOICE)]), (th.zeros(1, 2),)
+        ): "sb3_frl.export",
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
