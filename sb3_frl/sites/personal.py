@@ -3,6 +3,7 @@
 It needs no server, and sends nothing.
 """
 
+import contextlib
 import dataclasses
 from collections import deque
 from collections.abc import Sequence
@@ -14,8 +15,8 @@ from stable_baselines3.common.policies import BasePolicy
 from sb3_frl import rng
 from sb3_frl.ensemble.policy import EnsembleVotingPolicy
 from sb3_frl.evaluation import site_return
-from sb3_frl.federation.messages import Broadcast, Fault
-from sb3_frl.methods.base import Job, Method, RewardScaling
+from sb3_frl.federation.messages import Broadcast, Fault, Reply
+from sb3_frl.methods.base import Job, Method, Program, RewardScaling
 from sb3_frl.methods.learners import PolicyLearner
 from sb3_frl.policies.isolation import one_thread, seeded
 from sb3_frl.sites.momentum import Momentum
@@ -34,8 +35,9 @@ _ALONE = {
 }
 #: The latest training episodes by which parameters are ranked.
 _WINDOW = 16
-#: In shared deviations, the shift or spread from which a feature is mostly clipped, or far from what the policy knows.
-_FAR = 5.0
+#: In shared deviations: the shift or spread above which, and the spread below which, a site reads a feature in another
+#: range. The first pair leaves no doubt. The second counts only if a test shows that it helps.
+_FOREIGN = (5.0, 0.04), (2.0, 0.6)
 
 
 class TuningError(RuntimeError):
@@ -60,14 +62,21 @@ class Tuned(NamedTuple):
     personalization: Personalization
 
 
-def _refitted(scaling: np.ndarray, moments: np.ndarray) -> np.ndarray:
+def _refitted(scaling: np.ndarray, moments: np.ndarray, far: float, narrow: float) -> np.ndarray:
     """The scaling, with the site's own mean and deviation for each feature that it reads in another unit or range."""
     shift, gain, clip = scaling
     mean, deviation = moments[0], np.sqrt(moments[1])
     spread = np.where(deviation > 0, deviation * gain, 1.0)
-    foreign = (np.abs(mean - shift) * gain > _FAR) | (spread > _FAR) | (spread < _FAR**-2)
+    foreign = (np.abs(mean - shift) * gain > far) | (spread > far) | (spread < narrow)
     foreign &= np.isfinite(clip) & (spread > 0)  # an untrained policy has no scaling to correct
     return np.where(foreign, [mean, gain / np.where(foreign, spread, 1.0), clip], scaling).astype(np.float32)
+
+
+def _work(program: Program, sent: Broadcast) -> Reply:
+    (result,) = program.work(Job(sent, sent.agents, {}))
+    if isinstance(result, Fault):
+        raise TuningError(result)
+    return result
 
 
 class Tuner:
@@ -111,33 +120,35 @@ class Tuner:
         members = [self._learner(method, broadcast).policy for broadcast in sent]
         return members[0] if len(members) == 1 else EnsembleVotingPolicy(members, method.settings.vote)
 
-    def _train(self, method: Method, source: EnvSource, agent: int, group: int) -> list[Broadcast]:
+    def _program(self, method: Method, source: EnvSource, agent: int) -> contextlib.AbstractContextManager[Program]:
+        return contextlib.closing(method.make_program({agent: source}, self._seed, self._rewards))
+
+    def _starts(self, method: Method, source: EnvSource, agent: int, group: int) -> list[Broadcast]:
+        """The shared parameters, with each scaling that the site's readings in one round speak for."""
+        sent = self._shared[group]._replace(agents=(agent,), batch_size=method.workload.batch_size[1], round=0)
+        if not len(sent.scaling):
+            return [sent]
+        with self._program(method, source, agent) as program:
+            moments = _work(program, sent).moments
+        scalings = (_refitted(sent.scaling, moments, *limits) for limits in _FOREIGN)
+        return list({each.tobytes(): sent._replace(scaling=each) for each in scalings}.values())
+
+    def _train(self, method: Method, source: EnvSource, agent: int, sent: Broadcast) -> list[Broadcast]:
         """The last parameters and, if they are others, those with the best training episodes."""
-        learner, momentum = self._learner(method, self._shared[group]), Momentum(method.momentum)
-        sent = self._shared[group]._replace(agents=(agent,), batch_size=method.workload.batch_size[1])
+        learner, momentum = self._learner(method, sent), Momentum(method.momentum)
         returns: deque[float] = deque(maxlen=max(_WINDOW, sent.batch_size))
         best, best_return, best_round = sent, -np.inf, self._n_rounds - 1
-        program = method.make_program({agent: source}, self._seed, self._rewards)
-        try:
+        with self._program(method, source, agent) as program:
             for round_ in range(self._n_rounds):
                 progress = 1 - round_ / self._n_rounds, 1 - (round_ + 1) / self._n_rounds
                 sent = sent._replace(round=round_, parameters=learner.parameters(), progress=progress)
-                (result,) = program.work(Job(sent, (agent,), {}))
-                if isinstance(result, Fault):
-                    raise TuningError(result)
+                result = _work(program, sent)
                 returns.extend(result.returns[result.lengths > 0].tolist())
                 if returns and (recent := sum(returns) / len(returns)) >= best_return:
                     best, best_return, best_round = sent, recent, round_
-                if round_ == 0 and len(sent.scaling):
-                    scaling = _refitted(sent.scaling, result.moments)
-                    if not np.array_equal(scaling, sent.scaling):
-                        sent = sent._replace(scaling=scaling)
-                        continue  # its update is for other inputs
                 (reply,) = momentum.blend([result])
                 momentum.confirm()
                 learner.ascend(reply.update.astype(np.float64), sent)
-        finally:
-            program.close()
         return [sent._replace(parameters=learner.parameters()), *([best] if best_round < self._n_rounds - 1 else [])]
 
     def tune(self, source: EnvSource, agent: int, group: int = 0) -> Tuned:
@@ -148,10 +159,13 @@ class Tuner:
             policy, horizon = self._policy(method, own), getattr(method.settings, "horizon", None)
             return site_return(policy, source, n_episodes, rng.seed(self._seed, purpose, agent), horizon)
 
+        def best(choices: list[Broadcast]) -> Broadcast:
+            if len(choices) == 1:
+                return choices[0]
+            return max(choices, key=lambda each: score(each, -(-self._n_episodes // 2), "choice"))
+
         with one_thread():
-            tuned, *others = self._train(method, source, agent, group)
-            if others:
-                tuned = max(tuned, *others, key=lambda each: score(each, -(-self._n_episodes // 2), "choice"))
+            tuned = best(self._train(method, source, agent, best(self._starts(method, source, agent, group))))
             # Other episodes than those that chose it, in which it may only have been lucky.
             shared_return, tuned_return = (score(each, self._n_episodes, "test") for each in (None, tuned))
         kept = tuned_return > shared_return

@@ -10,7 +10,7 @@ from stable_baselines3 import DQN, PPO, SAC
 from sb3_frl import EnsembleVotingPolicy, FedPG, evaluate
 from sb3_frl.sites.personal import Tuner
 from sb3_frl.sources import make_source
-from sb3_frl.wrappers import OffsetSensor
+from sb3_frl.wrappers import OffsetSensor, ScaledSensor
 
 SITES = [functools.partial(Guess, target=target) for target in (0, 0, 0, 0, 2)]
 
@@ -70,6 +70,13 @@ def test_a_site_whose_readings_the_shared_scaling_clips_gets_its_own():
     model = small(sites, aggregator="median", n_rounds=15, batch_size=16, horizon=100).learn()
     kept, shared_return, tuned_return = model.personalize(40, n_episodes=4, agents=[4])[0].personalization
     assert kept and shared_return < 15 and tuned_return > 60
+
+
+def test_a_site_whose_readings_are_a_few_times_too_large_gets_its_own_scaling():
+    model = FedPG("MlpPolicy", "Pendulum-v1", n_agents=4, n_rounds=80, n_workers=1, seed=0).learn()
+    model.set_env(lambda: ScaledSensor(gym.make("Pendulum-v1"), [0, 1], 3.6))
+    kept, shared_return, tuned_return = model.personalize(1, n_episodes=6, agents=[0])[0].personalization
+    assert kept and tuned_return > shared_return + 200
 
 
 def test_with_groups_a_site_must_beat_the_vote():
