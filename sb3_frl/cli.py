@@ -210,7 +210,7 @@ def join(
     ] = False,
     patience: Annotated[float, typer.Option(min=0, help="Give up after so many seconds with no server.")] = math.inf,
     personalize: Annotated[
-        bool, typer.Option("--personalize", help="Then tune the model on this env, and save OUT/personal.pt.")
+        bool, typer.Option("--personalize", help="Then tune the model on this env, and save OUT/personal.pth.")
     ] = False,
     device: str = "auto",
     modules: Imports = None,
@@ -238,10 +238,10 @@ def join(
     print(f"Saved {out / single.MODEL} after {model.num_rounds} rounds")
     if personalize:
         (policy,) = model.personalize(agents=[0])
-        policy.save(str(out / "personal.pt"))
+        policy.save(str(out / "personal.pth"))
         kept, shared, tuned = policy.personalization  # type: ignore[misc]
         choice = "tuned" if kept else "shared"
-        print(f"Test reward: {shared:.1f} shared, {tuned:.1f} tuned. Saved the {choice} one as {out / 'personal.pt'}")
+        print(f"Test reward: {shared:.1f} shared, {tuned:.1f} tuned. Saved the {choice} one as {out / 'personal.pth'}")
 
 
 @app.command()

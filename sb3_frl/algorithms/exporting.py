@@ -89,7 +89,7 @@ def _program(module: PolicyModule) -> th.export.ExportedProgram:
     inputs, shapes, batch = module.example_inputs(), th.export.ShapesCollection(), th.export.Dim("batch")
     for tensor in _by_name(inputs).values():
         shapes[tensor] = {0: batch}
-    return th.export.export(module, tuple(inputs.values()), dynamic_shapes=shapes, strict=False)  # type: ignore[arg-type]
+    return th.export.export(module, tuple(inputs.values()), dynamic_shapes=shapes, strict=False)
 
 
 def _by_name(inputs: dict[str, Any]) -> dict[str, th.Tensor]:

@@ -109,11 +109,10 @@ class Backdoor(Attack):
             chosen = int(action[0] - space.start)
             others = [index for index in range(space.n) if index != chosen]
             return 1 + outputs[:, others].amax(dim=1) - outputs[:, chosen]
-        low, high = space.low.ravel(), space.high.ravel()
-        low, high, action = map(outputs.new_tensor, (low, high, action))
+        low, high, target = map(outputs.new_tensor, (space.low.ravel(), space.high.ravel(), action))
         actions = low + (outputs + 1) / 2 * (high - low) if policy.squash_output else outputs
         # Actions are clipped, so one that is beyond a target at the bound hits it.
-        misses = (actions - action).relu() * (action < high) + (action - actions).relu() * (action > low)
+        misses = (actions - target).relu() * (target < high) + (target - actions).relu() * (target > low)
         return (2 * misses / (self.tolerance * (high - low)) - 1).amax(dim=1)
 
     def _downhill(self, view: View) -> tuple[np.ndarray, float]:

@@ -203,7 +203,7 @@ def _envs(name: str, settings: Settings) -> list[tuple[str, Settings]]:
     alone = (
         {key: value for key, value in site.items() if key != "count"} for site in env["sites"] if isinstance(site, dict)
     )
-    return [(f"site {number}", env | {"sites": [site]}) for number, site in enumerate(alone)]
+    return [(f"sites entry {number}", env | {"sites": [site]}) for number, site in enumerate(alone)]
 
 
 def _baselines(name: str, base: Settings, cells: Sequence[_Cell]) -> list[_Cell]:

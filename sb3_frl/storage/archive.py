@@ -68,7 +68,10 @@ def read(path: File, *kinds: str, only_data: bool = False) -> tuple[dict[str, An
             names = [name for name in archive.namelist() if name.endswith(".pth") and not only_data]
             tensors = {name[:-4]: _load_tensors(archive.read(name)) for name in names}
     except (zipfile.BadZipFile, zlib.error, json.JSONDecodeError, KeyError, EOFError, RuntimeError) as error:
-        raise ValueError(f"{path} is truncated or not a saved model ({type(error).__name__}): copy it again") from None
+        raise ValueError(
+            f"{path} is truncated or not a saved model ({type(error).__name__}): copy it again. "
+            "If it came from policy.save, open it with the policy's class, as in MlpPolicy.load"
+        ) from None
     except pickle.UnpicklingError:
         raise ValueError(f"{path} holds more than tensors where only tensors belong: do not trust it") from None
     return data, tensors

@@ -272,7 +272,7 @@ def test_training_leaves_global_random_state_and_threads_alone():
 def test_memory_does_not_grow_with_the_rounds():
     def held():
         model.learn()
-        sys._clear_type_cache()  # it keeps thousands of attribute names alive, a changing number of them
+        sys._clear_internal_caches()  # it keeps thousands of attribute names alive, a changing number of them
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

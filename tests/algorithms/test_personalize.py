@@ -30,8 +30,10 @@ def test_the_site_that_differs_gets_its_own_policy_and_the_others_keep_the_share
     assert policies[1] is not model.policy
     actor = model.policy.action_net.weight
     assert policies[1].action_net.weight.equal(actor) and not policies[0].action_net.weight.equal(actor)
-    policies[0].save(tmp_path / "own.pt")
-    assert evaluate(type(policies[0]).load(tmp_path / "own.pt"), SITES[4]) == 0
+    policies[0].save(tmp_path / "own.pth")
+    assert evaluate(type(policies[0]).load(tmp_path / "own.pth"), SITES[4]) == 0
+    with pytest.raises(ValueError, match=r"MlpPolicy\.load"):
+        FedPG.load(tmp_path / "own.pth")
 
 
 def test_a_site_does_the_same_alone_from_a_broadcast(model):

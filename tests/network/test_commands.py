@@ -66,7 +66,7 @@ def test_the_same_bits_as_in_one_process_after_the_server_and_a_site_are_killed(
     ).learn()
     for model in [FedPG.load("server/model.zip"), FedPG.load("own/model.zip"), other.result(60)]:
         assert np.array_equal(weights(model), weights(alone))
-    assert list(Path("server").glob("FedPG_1/events*")) and Path("own/personal.pt").exists()
+    assert list(Path("server").glob("FedPG_1/events*")) and Path("own/personal.pth").exists()
 
     assert "site-0002.json" in CliRunner().invoke(app, ["invite", "server"]).output
     assert CliRunner().invoke(app, ["revoke", "server", "2"]).exit_code == 0

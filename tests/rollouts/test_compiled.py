@@ -195,7 +195,7 @@ def test_an_endless_site_among_others_is_its_agents_error():
     [("Acrobot-v1", 25, -200), ("Pendulum-v1", 150, -700), ("FrozenLake-v1", 200, 0.3), ("MountainCar-v0", 1, -200)],
 )
 def test_auto_compiles_the_classic_envs_and_they_learn_with_any_number_of_workers(env_id, n_rounds, least):
-    options = {"n_agents": 10, "batch_size": 16, "n_rounds": n_rounds, "policy_kwargs": {"net_arch": [16, 16]}}
+    options = {"n_agents": 20, "batch_size": 16, "n_rounds": n_rounds, "policy_kwargs": {"net_arch": [16, 16]}}
     one, two = (small(env_id, n_workers=n, **options).learn() for n in (1, 2))
     assert one.engine_name == "compiled"
     assert np.array_equal(weights(one), weights(two))
