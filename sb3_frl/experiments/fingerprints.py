@@ -55,7 +55,8 @@ def _definition(value: types.FunctionType | type) -> list[object]:
         own = {
             name: item
             for name, item in vars(value).items()
-            if name != "_abc_impl" and (not name.startswith("__") or isinstance(item, types.FunctionType))
+            if name not in ("_abc_impl", "__annotate_func__")
+            and (not name.startswith("__") or isinstance(item, types.FunctionType))
         }
         return [value.__bases__, own]
     used = {name: value.__globals__[name] for name in names_in(value.__code__) if name in value.__globals__}

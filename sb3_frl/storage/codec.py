@@ -119,7 +119,8 @@ def encode_entries(entries: Mapping[str, Any]) -> dict[str, Any]:
             encoded[name] = encode(value)
         except NotBuiltInError:
             try:
-                encoded[name] = {_TAG: "pickle", "base64": base64.b64encode(cloudpickle.dumps(value)).decode()}
+                content = base64.b64encode(cloudpickle.dumps(value)).decode()
+                encoded[name] = {_TAG: "pickle", "base64": content, "python": unpickling.PYTHON}
             except Exception:
                 encoded[name] = {_TAG: "pickle", "base64": None}
     return encoded
@@ -149,5 +150,13 @@ def decode_entries(encoded: Mapping[str, Any], replacements: Mapping[str, Any], 
                 f"pass custom_objects={{{name!r}: ...}}, or allow_pickle=True if you trust the file"
             )
         else:
-            entries[name] = unpickling.loads(base64.b64decode(value["base64"]))
+            try:
+                entries[name] = unpickling.loads(
+                    base64.b64decode(value["base64"]), value.get("python", unpickling.PYTHON)
+                )
+            except unpickling.ForeignCodeError:
+                raise ValueError(
+                    f"The file's {name!r} holds code of another version of Python, which this one cannot run: "
+                    f"pass custom_objects={{{name!r}: ...}}"
+                ) from None
     return entries

@@ -150,7 +150,12 @@ def test_cells_without_an_attack_drop_its_settings_and_baselines_count_the_agent
         "set: {sites: [{count: 2}, {count: 3, env_wrapper: RewardNoise}]}\nbaselines: [no_attack, single_agent]"
     )
     agents = {labels: each.build().n_agents for labels, each in cells.items()}
-    assert agents == {(): 5, ("no_attack",): 5, ("single_agent (sites entry 0)",): 1, ("single_agent (sites entry 1)",): 1}
+    assert agents == {
+        (): 5,
+        ("no_attack",): 5,
+        ("single_agent (sites entry 0)",): 1,
+        ("single_agent (sites entry 1)",): 1,
+    }
     assert cells["single_agent (sites entry 1)",].settings["sites"] == [{"env_wrapper": "RewardNoise"}]
 
 

@@ -1,5 +1,6 @@
 """A model file chooses neither how much memory loading takes nor where this process writes."""
 
+import base64
 import io
 import json
 import os
@@ -13,6 +14,7 @@ from helpers import federated, small
 from stable_baselines3 import SAC
 
 from sb3_frl import EnsembleVotingPolicy, FedPG
+from sb3_frl.storage import codec
 
 
 def array(dtype, *shape):
@@ -108,3 +110,17 @@ def test_a_loaded_model_logs_only_below_its_own_folder_or_where_it_is_told():
         assert os.listdir() == ["run"]
     FedPG.load("run/model", tensorboard_log="elsewhere").learn()
     assert os.listdir("elsewhere") == ["FedPG_1"]
+
+
+def test_another_pythons_bytecode_is_refused_and_not_run():
+    def rate(progress):
+        return 0.5
+
+    (entry,) = codec.encode_entries({"rate": rate}).values()
+    assert codec.decode_entries({"rate": entry}, {}, True)["rate"](1) == 0.5
+    unnamed, code = {key: value for key, value in entry.items() if key != "python"}, rate.__code__.co_code
+    assert codec.decode_entries({"rate": unnamed}, {}, True)["rate"](1) == 0.5
+    older = base64.b64decode(entry["base64"]).replace(code, bytes([151, 0, 100, 1, 83, 0]))  # as Python 3.11 has it
+    for foreign in (entry | {"python": "3.99"}, unnamed | {"base64": base64.b64encode(older)}):
+        with pytest.raises(ValueError, match=r"another version of Python.*custom_objects"):
+            codec.decode_entries({"rate": foreign}, {}, True)
