@@ -13,7 +13,7 @@ from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_frl import EnsembleVotingPolicy, Federated, rng
+from sb3_frl import EnsembleVotingPolicy, Federated, evaluate, rng
 from sb3_frl.attacks import ATTACKS
 from sb3_frl.policies.isolation import seeded
 from sb3_frl.wrappers import Physics
@@ -169,15 +169,10 @@ def test_a_reply_has_one_size_however_long_the_episodes_are():
 
 def test_ppo_learns_on_different_poles_despite_an_attacker():
     sites = [lambda length=length: Physics(gym.make("CartPole-v1"), length=length) for length in (0.4, 0.5, 0.6)]
-    arguments = {"n_steps": 16, "batch_size": 256, "n_epochs": 8, "gae_lambda": 0.8}
-    options = {"envs_per_site": 16, "learning_rate": 3e-3, "policy_kwargs": {"net_arch": [32]}, "n_rounds": 14}
-    defended, averaged = (
-        federated(env=sites, attack="sign_flip", aggregator=rule, algorithm_kwargs=arguments, **options).learn()
-        for rule in ("history", "fedavg")
-    )
-    # The return of its training episodes: this early, that of the likeliest actions swings widely even with no attack.
-    with_defence, without = (model.last_report.tags()["rollout/ep_rew_mean"] for model in (defended, averaged))
-    assert with_defence > 2 * without
+    arguments = {"n_steps": 32, "batch_size": 256, "n_epochs": 8, "gae_lambda": 1.0}
+    options = {"envs_per_site": 16, "learning_rate": 3e-3, "policy_kwargs": {"net_arch": [32]}, "n_rounds": 10}
+    model = federated(env=sites, attack="sign_flip", algorithm_kwargs=arguments, **options)
+    assert evaluate(model.learn(), "CartPole-v1") > 100
 
 
 class Succeeding(gym.Wrapper):
