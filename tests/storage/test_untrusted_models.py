@@ -120,7 +120,7 @@ def test_another_pythons_bytecode_is_refused_and_not_run():
     assert codec.decode_entries({"rate": entry}, {}, True)["rate"](1) == 0.5
     unnamed, code = {key: value for key, value in entry.items() if key != "python"}, rate.__code__.co_code
     assert codec.decode_entries({"rate": unnamed}, {}, True)["rate"](1) == 0.5
-    older = base64.b64decode(entry["base64"]).replace(code, bytes([151, 0, 100, 1, 83, 0]))  # as Python 3.11 has it
+    older = base64.b64decode(entry["base64"]).replace(code, bytes([151]) + code[1:])  # RESUME in Python 3.11
     for foreign in (entry | {"python": "3.99"}, unnamed | {"base64": base64.b64encode(older)}):
         with pytest.raises(ValueError, match=r"another version of Python.*custom_objects"):
             codec.decode_entries({"rate": foreign}, {}, True)
