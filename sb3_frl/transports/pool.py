@@ -1,5 +1,6 @@
 """One pool of worker processes, for agents and for sweeps. It carries on when a worker dies or hangs."""
 
+import atexit
 import gc
 import math
 import time
@@ -32,6 +33,7 @@ class ServiceHolder:
 
     def __init__(self) -> None:
         self._service: Service | None = None
+        atexit.register(gc.unfreeze)  # torch's extensions would report what stays frozen as leaks, in 50 lines
 
     def install(self, pickled: bytes | None) -> None:
         previous, self._service = self._service, None if pickled is None else cloudpickle.loads(pickled)

@@ -36,6 +36,11 @@ def test_training_works_in_a_pool_and_in_a_forked_child():
     subprocess.run([sys.executable, "-c", FORKS], check=True, timeout=300)
 
 
+def test_workers_end_without_a_word():
+    script = "import sb3_frl; sb3_frl.Federated('MlpPolicy', 'CartPole-v1', 'A2C', n_agents=2, n_workers=2).learn(1)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, timeout=300).stderr == b""
+
+
 def test_a_worker_that_grows_is_not_replaced():
     class Hoarder:
         def warm_up(self):
