@@ -31,13 +31,11 @@ SUITE = {
 MORE_SEEDS = list(range(43, 50))
 
 
-def by_attack(runs, everywhere=False):
+def by_attack(runs):
     """Each attack's rewards, the worst attack first. Where a sweep measures them, those of the honest sites."""
     found = {}
     for run in runs:
-        found.setdefault(run["attack"], []).append(
-            float(run["test_reward" if everywhere or "honest_sites" not in run else "honest_sites"])
-        )
+        found.setdefault(run["attack"], []).append(float(run.get("honest_sites", run["test_reward"])))
     return dict(sorted(found.items(), key=lambda item: np.mean(item[1])))
 
 
@@ -120,8 +118,7 @@ def houses():
     seeds = [int(each["seed"]) for each in runs(task, method="default", attack=next(iter(worst_three(task))))]
     attackers = [FedPG("MlpPolicy", sites, attack="zero", n_byzantine=2, seed=seed).byzantine for seed in seeds]
     honest = [np.mean([np.delete(rewards, bad) for bad in attackers]) for rewards in (thermostat, alone)]
-    everywhere = by_attack(chosen("suite_heating", method="default"), everywhere=True)
-    return {"thermostat": honest[0], "alone": honest[1], "everywhere": np.mean(next(iter(everywhere.values())))}
+    return {"thermostat": honest[0], "alone": honest[1]}
 
 
 def picture():
