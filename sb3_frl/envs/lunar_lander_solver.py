@@ -46,7 +46,7 @@ from sb3_frl.envs.lunar_lander_world import (
 from sb3_frl.kernels.functions import clip, sin_cos
 from sb3_frl.kernels.jit import helper, inline
 from sb3_frl.kernels.lanes import rows, set_rows
-from sb3_frl.kernels.simd import fill, if_less, maximum, minimum, positive
+from sb3_frl.kernels.simd import align_stack, fill, if_less, maximum, minimum, positive
 
 #: k. At 1 the sweeps are Box2D's. At 6 free flight is ten times further from Box2D's than at 4.
 _SPEED_UP = 4
@@ -185,6 +185,7 @@ def _contacts_in_use(state: Any, side: int, wanted: Any) -> int:
 @helper
 def solve_velocities(state: Any, alive: Any) -> None:
     """A contact point that no live lane has is skipped. In a lane that lacks it, it changes nothing."""
+    align_stack()
     (angle,) = rows(state, HULL + 2, 1)
     ax, ay = _turned(0.0, -HULL_CENTRE, angle)
     for side in _SIDES:

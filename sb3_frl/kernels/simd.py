@@ -185,3 +185,16 @@ def nonzero(_: Any, vector: Any) -> Any:
         return _bits(builder, builder.fcmp_unordered("!=", values[0], ir.Constant(values[0].type, None)))
 
     return types.int64(vector), emit
+
+
+@intrinsic
+def align_stack(_: Any) -> Any:
+    """Put the calling function's frame on a cache line, so that no vector that it spills lies across two."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        slot = cgutils.alloca_once(builder, _I32)
+        slot.align = 64
+        # An empty instruction uses the slot, or it would be optimised away.
+        builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r,~{memory}", [slot], True)
+
+    return types.void(), emit

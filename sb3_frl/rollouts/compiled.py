@@ -21,8 +21,11 @@ from sb3_frl.rollouts.episodes import EnvError, Episodes, padded, refuse_endless
 from sb3_frl.rollouts.tasks import Override, Task
 from sb3_frl.wrappers import zero_action
 
-#: The most steps of a block, and the most values on its tape.
-_BLOCK_STEPS, _BLOCK_VALUES = 128_000, 4_000_000
+#: Lanes idle while a block's last episodes end, so long blocks waste less. Short ones stay in the cache, which matters
+#: more for a small network. So a block has room for these steps, or for so many for each parameter if that is more.
+_BLOCK_STEPS, _STEPS_PER_PARAMETER = 128_000, 200
+#: The most values on a block's tape.
+_BLOCK_VALUES = 10_000_000
 
 
 class _Memory(NamedTuple):
@@ -97,7 +100,8 @@ class CompiledEngine:
         return [override.probability, 0.0, *np.subtract(override.action, getattr(self._space, "start", 0))]
 
     def agents_per_block(self, batch_size: int) -> int:
-        n_steps = min(_BLOCK_STEPS, _BLOCK_VALUES // (self._dynamics.n_observations + self._dynamics.n_actions))
+        n_steps = max(_BLOCK_STEPS, _STEPS_PER_PARAMETER * self._mlp.n_parameters)
+        n_steps = min(n_steps, _BLOCK_VALUES // (self._dynamics.n_observations + self._dynamics.n_actions))
         return max(1, max(n_steps // self._room, LANES) // batch_size)
 
     def _memory(self) -> _Memory:
