@@ -65,9 +65,14 @@ def distances_to(rows: np.ndarray, point: np.ndarray) -> np.ndarray:
 
 def squared_distances(rows: np.ndarray) -> np.ndarray:
     """The (n, n) matrix of squared distances between rows."""
-    out = np.zeros((len(rows), len(rows)))
-    kernels.squared_distances(rows, out, _tile(rows, np.float64))
-    return out
+    out, bands = np.zeros((len(rows), len(rows))), np.arange(0, len(rows), kernels.BAND)
+    bands[1::2] = bands[1::2][::-1]  # long bands and short ones in turn, so that all parts take equally long
+
+    def fill(part: slice) -> None:
+        kernels.squared_distances(rows, out, bands[part], _tile(rows, np.float64))
+
+    spread(fill, len(bands), rows.size * len(bands))
+    return out + out.T
 
 
 def inner_products(rows: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:

@@ -16,6 +16,8 @@ from sb3_frl.kernels.simd import LANES, NARROW, fill, load, load_narrow, maximum
 #: Columns of a tile, and the length of its rows.
 COLUMNS = 256
 STRIDE = COLUMNS + NARROW
+#: So many rows of a float64 tile stay in the fastest cache while the others pass.
+BAND = 8
 _CHUNK = 2048
 _ZEROS = np.zeros(NARROW, np.float32)
 
@@ -121,26 +123,27 @@ def _add_below_diagonal(out: Any, i: int, first: int, sums: Any) -> None:
 
 
 @kernel
-def squared_distances(rows: Any, out: Any, tile: Any) -> None:
-    """Fill `out` (n, n; zeros) from differences, which keeps full precision under a large common offset."""
+def squared_distances(rows: Any, out: Any, bands: Any, tile: Any) -> None:
+    """Add to `out` (n, n), below its diagonal, in the columns from each of the `bands` to `BAND` further on.
+
+    They come from differences, which keeps full precision under a large common offset.
+    """
     n, zero = len(rows), fill(load_narrow(tile, 0), 0.0)
     for start in range(0, rows.shape[1], COLUMNS):
         count = _copy_tile(rows, start, rows.shape[1], tile)
-        for first in range(0, n, 4):
-            others = four(first, n)
-            for i in range(first + 1, n, 2):
-                a = b = (zero, zero, zero, zero)
+        for band in bands:
+            for i in range(band + 1, n, 2):
                 following = min(i + 1, n - 1)
-                for j in range(0, count, NARROW // 2):
-                    x = load_four(tile, j, others, np.intp(STRIDE))
-                    a = _add_squares(a, load_narrow(tile, i * STRIDE + j), x)
-                    b = _add_squares(b, load_narrow(tile, following * STRIDE + j), x)
-                _add_below_diagonal(out, i, first, a)
-                if following > i:
-                    _add_below_diagonal(out, following, first, b)
-    for i in range(n):
-        for k in range(i):
-            out[k, i] = out[i, k]
+                for first in range(band, min(band + BAND, following), 4):
+                    others = four(first, n)
+                    a = b = (zero, zero, zero, zero)
+                    for j in range(0, count, NARROW // 2):
+                        x = load_four(tile, j, others, np.intp(STRIDE))
+                        a = _add_squares(a, load_narrow(tile, i * STRIDE + j), x)
+                        b = _add_squares(b, load_narrow(tile, following * STRIDE + j), x)
+                    _add_below_diagonal(out, i, first, a)
+                    if following > i:
+                        _add_below_diagonal(out, following, first, b)
 
 
 @inline

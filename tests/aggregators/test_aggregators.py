@@ -229,9 +229,12 @@ def test_all_zero_rows_give_zero(name):
     assert not run(np.zeros((7, 5)), name).any()
 
 
-def test_distances_keep_their_precision_under_a_large_offset():
-    rows = np.random.default_rng(0).normal(size=(7, 1000)) + 1e9
-    close(geometry.squared_distances(rows), cdist(rows, rows, "sqeuclidean"))
+@pytest.mark.parametrize(("n", "n_threads"), [(1, 1), (7, 1), (9, 2), (44, 3)])
+def test_distances_keep_their_precision_under_a_large_offset(n, n_threads, monkeypatch):
+    rows = np.random.default_rng(0).normal(size=(n, 1000)) + 1e9
+    monkeypatch.setattr(threads, "VALUES_PER_THREAD", 100)
+    with threads.allowed(n_threads):
+        close(geometry.squared_distances(rows), cdist(rows, rows, "sqeuclidean"))
 
 
 def test_a_share_of_attackers_rounds_up_within_what_the_rule_tolerates():

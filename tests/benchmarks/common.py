@@ -22,9 +22,7 @@ def seconds(function):
 
 def best_seconds(function, budget=0.2, most=1000):
     """The fastest of as many calls as fit in the budget, after one call to warm up."""
-    times = [seconds(function)]
-    if times[0] > 10 * budget:
-        return times[0]
+    function()
     times = [seconds(function)]
     while sum(times) < budget and len(times) < most:
         times.append(seconds(function))

@@ -64,7 +64,6 @@ def against_byzfl():
 
 def mda():
     rows = np.random.default_rng(0).normal(size=(20, 30, 400))
-    aggregate(rows[0], "mda", max_byzantine=9)  # loads the kernel
     slowest = max(best_seconds(functools.partial(aggregate, each, "mda", max_byzantine=9), 0.02) for each in rows)
     print(f"n = 30, c = 9, the slowest of 20 inputs: {1000 * slowest:.1f} ms")
 

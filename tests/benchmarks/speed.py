@@ -197,7 +197,7 @@ def interfaces():
         ),
     }
     times = {name: [] for name in cases}
-    for _, (name, case) in itertools.product(range(4), cases.items()):
+    for _, (name, case) in itertools.product(range(10), cases.items()):
         spent[0] = 0.0
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             times[name].append((seconds(case) - spent[0]) / (4 if "sweep" in name else 1))
