@@ -28,6 +28,7 @@ benchmark: .venv/.dev
 	$(BIN)/python tests/benchmarks/speed.py
 	$(BIN)/python tests/benchmarks/envs.py
 	$(BIN)/python tests/benchmarks/lander.py speed
+	$(BIN)/python tests/benchmarks/features.py
 
 results: .venv/.dev
 	$(BIN)/python tests/benchmarks/results.py
