@@ -1,7 +1,10 @@
 """Timing and printing for the benchmarks."""
 
 import argparse
+import contextlib
+import io
 import os
+import sys
 import tempfile
 import time
 
@@ -48,6 +51,17 @@ def training_rate(model, *arguments, **keywords):
     before = model.num_timesteps
     elapsed = seconds(lambda: model.learn(*arguments, **keywords))
     return (model.num_timesteps - before) / elapsed
+
+
+def command(module, *arguments):
+    """Run a module's command line in this process, quietly. One that fails raises."""
+    sys.argv = ["", *arguments]
+    with contextlib.redirect_stdout(io.StringIO()):
+        try:
+            module.main()
+        except SystemExit as exit_:
+            if exit_.code:
+                raise
 
 
 def per_second(rate):

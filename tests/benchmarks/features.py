@@ -1,13 +1,10 @@
 """What is done before and after training, on a small and a large input."""
 
-import contextlib
-import io
 import logging
-import sys
 from functools import partial
 
 import common
-from common import best_seconds, header, row, seconds
+from common import best_seconds, command, header, row, seconds
 
 from sb3_frl import FedPG, cli, evaluate, report, sweep
 
@@ -19,16 +16,6 @@ METRICS = ["worst_site", "detection_recall", "area_under_curve"]
 def settings(n_agents, n_sites, layers):
     sites = [{"count": n_agents // n_sites, "env_kwargs": {"g": 7 + 6 * site / n_sites}} for site in range(n_sites)]
     return {"sites": sites, "policy_kwargs": {"net_arch": layers}, "n_rounds": 1}
-
-
-def command(*arguments):
-    sys.argv = ["", *arguments]
-    with contextlib.redirect_stdout(io.StringIO()):
-        try:
-            cli.main()
-        except SystemExit as exit_:
-            if exit_.code:
-                raise
 
 
 def model_calls(size):
@@ -47,8 +34,8 @@ def model_calls(size):
         "`load`": partial(FedPG.load, "model"),
         "`to_sb3()`": model.to_sb3,
         "`from_sb3`": partial(FedPG.from_sb3, stock, "Pendulum-v1", n_agents=size[0]),
-        "`sb3-frl evaluate`": partial(command, "evaluate", "model.zip"),
-        "`sb3-frl evaluate --video`": partial(command, "evaluate", "model.zip", "--video", "film.mp4"),
+        "`sb3-frl evaluate`": partial(command, cli, "evaluate", "model.zip"),
+        "`sb3-frl evaluate --video`": partial(command, cli, "evaluate", "model.zip", "--video", "film.mp4"),
     }
 
 

@@ -17,7 +17,7 @@ import gymnasium as gym
 import loky
 import numpy as np
 import torch as th
-from common import bare_rate, best_seconds, header, per_second, row, seconds, training_rate
+from common import bare_rate, best_seconds, command, header, per_second, row, seconds, training_rate
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -164,11 +164,6 @@ def interfaces():
     def python(seed=0, **options):
         return FedPG.from_config("fang2025", "CartPole-v1", seed=seed).learn(**options)
 
-    def command(module, *arguments):
-        sys.argv = ["", *arguments]
-        with contextlib.suppress(SystemExit):
-            module.main()
-
     class FreeEval(EvalCallback):
         def _on_step(self):
             start = time.perf_counter()
@@ -224,10 +219,10 @@ def ensemble():
 def processes():
     """Whole processes, from start to exit."""
     header("process", "seconds", "peak memory", "test reward")
-    command = Path(sys.executable).with_name("sb3-frl")
+    program = Path(sys.executable).with_name("sb3-frl")
     row(
         "`sb3-frl --help`",
-        f"{best_seconds(lambda: subprocess.run([command, '--help'], capture_output=True), 1):.2f}",
+        f"{best_seconds(lambda: subprocess.run([program, '--help'], capture_output=True), 1):.2f}",
         "",
         "",
     )
