@@ -9,12 +9,13 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 from sb3_frl.kernels import medians
 from sb3_frl.kernels import rows as kernels
 from sb3_frl.kernels.buffers import scratch
 from sb3_frl.kernels.medians import WIDTH
+from sb3_frl.kernels.rows import middle as middle
 from sb3_frl.kernels.threads import spread
 
 #: The geometric median's summed distance is within a factor of 1 + this of the least.
@@ -51,12 +52,6 @@ def norms(rows: np.ndarray) -> np.ndarray:
     return out
 
 
-def middle(values: np.ndarray) -> float:
-    """The median of a short vector, ten times as fast as NumPy's."""
-    ordered = np.sort(values)
-    return float(ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
-
-
 def distances_to(rows: np.ndarray, point: np.ndarray) -> np.ndarray:
     out = np.empty(len(rows))
     spread(lambda part: kernels.distances_to(rows[part], point, out[part]), len(rows), rows.size)
@@ -84,14 +79,23 @@ def inner_products(rows: np.ndarray, others: np.ndarray | None = None) -> np.nda
 
 
 @functools.cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _blas() -> list[LibController]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 def eigen(symmetric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Eigenvalues in rising order, and eigenvectors as columns. On busy cores, BLAS's threads take 30 times as long."""
-    with _blas().limit(limits=1):
+    """Of a matrix or a stack of them: eigenvalues in rising order, and eigenvectors as columns.
+
+    It runs on one thread. On busy cores, BLAS's threads take 30 times as long.
+    """
+    threaded = [(library, count) for library in _blas() if (count := library.num_threads) > 1]
+    for library, _ in threaded:  # threadpoolctl's own limit() takes longer than a small matrix
+        library.set_num_threads(1)
+    try:
         return np.linalg.eigh(symmetric)
+    finally:
+        for library, count in threaded:
+            library.set_num_threads(count)
 
 
 def weighted_sum(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:

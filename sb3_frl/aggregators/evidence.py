@@ -3,20 +3,16 @@
 Axes: N agents in the group, n rows, d parameters.
 """
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sb3_frl import geometry
+from sb3_frl.aggregators import coalitions
 from sb3_frl.aggregators.base import Context
 from sb3_frl.aggregators.centres import clipping_factors
-from sb3_frl.aggregators.coalitions import (
-    Positions,
-    weights_by_clipping,
-    weights_by_length,
-    weights_by_score,
-    weights_of_originals,
-)
 from sb3_frl.aggregators.whitening import Whitening
 from sb3_frl.kernels.jit import kernel
 
@@ -117,7 +113,7 @@ class Deviations:
     def __init__(self, rows: np.ndarray, context: Context, metric: Whitening, old: Evidence) -> None:
         members, self.metric = context.members, metric
         #: (n,): each row's place in the group. (N,): each agent's row, or -1.
-        self.places, self.sources = np.searchsorted(members, context.agents), np.full(len(members), -1)
+        self.places, self.sources = members.searchsorted(context.agents), np.full(len(members), -1)
         self.sources[self.places] = np.arange(len(rows))
         #: A row that stands in for an absent agent is no evidence of anything.
         self.fresh = context.ages == 0
@@ -125,7 +121,7 @@ class Deviations:
         faded = old.faded(self.places, self.silent, context.round)
         self.silence, self.lengths = faded.silence, faded.lengths
         #: The squared share of recent rows that were not zero.
-        self.activity = float(1 - self.silence[self.places].mean()) ** 2
+        self.activity = float(1 - self.silence[self.places].sum() / len(rows)) ** 2
 
         # Whoever is plainly lying has no say in the centre and the radii.
         plausible = old.plausibility[self.places] > 0
@@ -136,7 +132,7 @@ class Deviations:
         self.white = metric.whitened(self.scaled)
 
         self.sizes = np.array([geometry.norms(self.scaled), geometry.norms(self.white)])
-        latest = np.maximum(self.sizes * self.unit, self.lengths[:, self.places] * self.silent)
+        latest = np.maximum(self.sizes * self.unit, self.lengths.take(self.places, 1) * self.silent)
         self.lengths[:, self.places] = latest
         radii = [clip * geometry.middle(each[plausible]) / self.unit for clip, each in zip(_CLIP, latest, strict=True)]
         self.factors = np.minimum(*map(clipping_factors, self.sizes, radii, strict=True))
@@ -155,18 +151,38 @@ class Deviations:
         _blend(old, kept, rows, self.sources, factors, columns, out)
         return out
 
-    def scores(self, course: np.ndarray) -> np.ndarray:
-        """(2, n): each clipped row's standardised inner product with the course, scaled and whitened."""
-        scaled = self.metric.scaled(course[None], np.zeros_like(course), geometry.norm(course) or 1.0)
+    def add_scores(self, scores: np.ndarray, course: np.ndarray) -> None:
+        """Add to (2, N) each clipped row's standardised inner product with the course, scaled and whitened."""
+        scaled = self.metric.scaled(course[None], np.zeros(len(course)), geometry.norm(course) or 1.0)
         both = np.concatenate([scaled, self.metric.whitened(self.metric.whitened(scaled))])
         along = geometry.inner_products(both, self.scaled) * self.gains[0]
-        along -= along.sum(axis=1, keepdims=True) / along.shape[1]
-        deviations = np.sqrt(np.square(along).sum(axis=1, keepdims=True) / along.shape[1])
-        return along * self.fresh / np.maximum(deviations, 1e-6 * geometry.norm(scaled[0]) + 1e-300)
+        _add_standardised(scores, self.places, along, self.fresh, 1e-6 * geometry.norm(scaled[0]) + 1e-300)
 
 
-def _evened(energies: np.ndarray, silence: float) -> np.ndarray:
+@kernel
+def _add_standardised(sums: Any, places: Any, values: Any, fresh: Any, least_deviation: float) -> None:
+    for kind in range(len(sums)):
+        n, mean, variance = len(places), 0.0, 0.0
+        for i in range(n):
+            mean += values[kind, i] / n
+        for i in range(n):
+            variance += (values[kind, i] - mean) * (values[kind, i] - mean) / n
+        for i in range(n):
+            sums[kind, places[i]] += (values[kind, i] - mean) * fresh[i] / max(math.sqrt(variance), least_deviation)
+
+
+@kernel
+def _add_products(sums: Any, agents: Any, seats: Any, new: Any, gains: Any) -> None:
+    """Add to the sums of these agents, who have these seats in one committee. `new` then holds their sums."""
+    for i in range(len(agents)):
+        for j in range(len(agents)):
+            sums[agents[i], seats[j]] = new[i, j] = sums[agents[i], seats[j]] + new[i, j] * (gains[i] * gains[j])
+
+
+def _evened(energies: np.ndarray, silence: float) -> np.ndarray | float:
     """Where rewards are rare, an agent could otherwise outweigh others just by having something to say more often."""
+    if not silence:
+        return 1.0
     return np.minimum((1.1 * geometry.middle(energies) + 1e-30) / (energies + 1e-30), 1) ** min(2 * silence, 1)
 
 
@@ -186,7 +202,7 @@ def weigh(old: Evidence, now: Deviations, course: np.ndarray) -> tuple[Evidence,
     """
     trails = now.blended(old.trails, _TRAILS_KEPT, now.white, now.gains[1], np.ones(len(course)))
     products, scores, weights = _PRODUCTS_KEPT * old.products, _TRAILS_KEPT * old.scores, np.zeros(len(old.order))
-    scores[:, now.places] += now.scores(course)
+    now.add_scores(scores, course)
     # The first rounds' verdicts rest on little, and are revised quickly.
     standing, heard = old.standing.copy(), now.places[now.fresh]
     standing[heard] = np.minimum(standing[heard] + max(_RECOVERY, 1 / (1 + float(old.n_rounds))), 1)
@@ -194,24 +210,27 @@ def weigh(old: Evidence, now: Deviations, course: np.ndarray) -> tuple[Evidence,
     shares, count = np.zeros(len(weights)), -(-len(old.order) // COMMITTEE)
     diversity, diversities = float(old.diversity[1]), []
     for committee in (old.order[index::count] for index in range(count)):
-        if not len(seats := np.flatnonzero(now.sources[committee] >= 0)):
+        if not len(seats := (now.sources[committee] >= 0).nonzero()[0]):
             continue
         present = committee[seats]
-        own, pairs = now.sources[present], (present[:, None], seats)
-        together = products[pairs] + geometry.inner_products(now.white[own]) * (gains[own, None] * gains[own])
-        products[pairs], energies = together, together.diagonal()
-        plausibility[present] = np.minimum(weights_of_originals(together), weights_by_length(now.unclipped[present]))
+        own = now.sources[present]
+        together = geometry.inner_products(now.white[own])
+        _add_products(products, present, seats, together, gains[own])
+        energies = together.diagonal()
+        plausibility[present] = coalitions.plausibility_of(together, now.unclipped[present])
         weights[present] = shares[present] = plausibility[present]
         # Agents with next to nothing to say are harmless. Compared with them, all others would look like a coalition.
         if (left := (weights[present] > 0) & (energies >= _QUIET * geometry.middle(energies))).any():
-            agents, together = present[left], together[left][:, left]
-            steady, lately = Positions.of(geometry.inner_products(trails[agents])), Positions.of(together)
-            diversities.append(steady.diversity())
-            standing[agents] = np.min([standing[agents], steady.weights(diversity), lately.weights(diversity)], axis=0)
-            tests = [weights_by_clipping(now.unclipped[agents]), *map(weights_by_score, scores[:, agents])]
-            weights[agents] = np.min([weights[agents], standing[agents], *tests], axis=0)
-            evened = weights[agents] * _evened(energies[left], now.silence[agents].mean())
-            shares[agents] = steady.levelled(evened, diversity)
+            agents, together = present[left], together.compress(left, 0).compress(left, 1)
+            steady, lately = coalitions.positions_of(geometry.inner_products(trails[agents]), together)
+            diversities.append(coalitions.diversity_of(steady))
+            tests = [coalitions.weights_by_position(each, diversity) for each in (steady, lately)]
+            standing[agents] = least = functools.reduce(np.minimum, tests, standing[agents])
+            tests = [weights[agents], coalitions.weights_by_clipping(now.unclipped[agents])]
+            tests += [coalitions.weights_by_score(each[agents]) for each in scores]
+            weights[agents] = least = functools.reduce(np.minimum, tests, least)
+            evened = least * _evened(energies[left], now.silence[agents].sum() / len(agents))
+            shares[agents] = coalitions.levelled(steady, evened, diversity)
     new = old._replace(
         diversity=_more_diversity(old, diversities),
         products=products,

@@ -58,7 +58,7 @@ class Whitening(NamedTuple):
     def applied(self, vector: np.ndarray) -> np.ndarray:
         """The vector with its components along the axes shortened, in its own units."""
         unit = max(geometry.norm(vector), 1e-290)
-        return self.whitened(self.scaled(vector[None], np.zeros_like(vector), unit))[0] * (self.scales * unit)
+        return self.whitened(self.scaled(vector[None], np.zeros(len(vector)), unit))[0] * (self.scales * unit)
 
     def refitted(self, scaled: np.ndarray, weights: np.ndarray, spread: np.ndarray) -> Whitening:
         """The next round's metric. Clipping and medians bound what a minority can do to it.

@@ -3,11 +3,12 @@ import pytest
 from helpers import small, weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from sb3_frl import Federated, FedPG, Outcome, geometry
 from sb3_frl.aggregators import evidence, make_pipeline
 from sb3_frl.aggregators.base import Round
-from sb3_frl.aggregators.coalitions import Positions, weights_by_score
+from sb3_frl.aggregators.coalitions import Positions, levelled, positions_of, weights_by_score
 
 
 def results(rounds, **known):
@@ -68,8 +69,36 @@ def test_a_group_with_long_rows_in_every_round_is_left_out_but_a_few_such_agents
 
 def test_levelled_weights_give_the_median_along_the_widest_direction_and_the_mean_across_it():
     histories = np.array([[-1, 5], [0, -8], [1, 3], [2, 0], [400, 0]]) @ np.eye(2, 5) + 0.01 * np.eye(5)
-    mean = Positions.of(histories @ histories.T).levelled(np.ones(5), 9.0) @ histories / 5
+    mean = levelled(*positions_of(histories @ histories.T), np.ones(5), 9.0) @ histories / 5
     np.testing.assert_allclose(mean[:2], [1, 0], atol=0.05)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 12))
+def test_levelled_weights_keep_their_sum_and_give_the_interpolated_weighted_median(seed, n):
+    generator = np.random.default_rng(seed)
+    values, given_weights = np.sort(generator.normal(size=n)), generator.random(n) * (np.arange(n) % 4 != 1)
+    median = np.interp(given_weights.sum() / 2, given_weights.cumsum() - given_weights / 2, values)
+    order = generator.permutation(n)
+    found = levelled(Positions(values[None, order], np.ones(1), np.zeros(1)), given_weights[order], 9.0)
+    assert found.sum() == pytest.approx(given_weights.sum())
+    assert np.average(values[order], weights=found) == pytest.approx(median, abs=1e-4)
+
+
+def test_positions_are_the_principal_components_that_stand_out():
+    generator = np.random.default_rng(0)
+    histories = np.eye(20, 22) + generator.choice([-1, 1], (20, 2)) * [4, 2] @ np.eye(2, 22, 20)
+    wide, plain = positions_of(histories @ histories.T, np.eye(20))
+    components = np.linalg.svd(histories - histories.mean(axis=0))[0][:, :2].T
+    np.testing.assert_allclose(np.abs(wide.values) / np.sqrt(20 * wide.variances[:, None]), np.abs(components))
+    np.testing.assert_allclose(wide.median, np.median(wide.values, axis=1))
+    assert plain.values.shape == (0, 20)
+
+
+def test_eigen_gives_the_threads_back_even_if_it_fails():
+    with threadpool_limits(3, "blas"):
+        with pytest.raises(np.linalg.LinAlgError):
+            geometry.eigen(np.ones((2, 3)))
+        assert {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"} == {3}
 
 
 def test_two_of_eight_who_pull_steadily_do_not_move_the_result_even_if_they_still_count():
