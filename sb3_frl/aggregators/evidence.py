@@ -31,6 +31,8 @@ _QUIET = 0.05
 _SURVEYED = range(15, 36)
 #: The most agents that are compared with each other, so that the cost grows with N and not with its square.
 COMMITTEE = 128
+#: For kernels that write to the state at given places. It may come from a file, with any shapes.
+_checked = functools.partial(kernel, boundscheck=True)
 
 
 class Evidence(NamedTuple):
@@ -159,7 +161,7 @@ class Deviations:
         _add_standardised(scores, self.places, along, self.fresh, 1e-6 * geometry.norm(scaled[0]) + 1e-300)
 
 
-@kernel
+@_checked
 def _add_standardised(sums: Any, places: Any, values: Any, fresh: Any, least_deviation: float) -> None:
     for kind in range(len(sums)):
         n, mean, variance = len(places), 0.0, 0.0
@@ -171,7 +173,7 @@ def _add_standardised(sums: Any, places: Any, values: Any, fresh: Any, least_dev
             sums[kind, places[i]] += (values[kind, i] - mean) * fresh[i] / max(math.sqrt(variance), least_deviation)
 
 
-@kernel
+@_checked
 def _add_products(sums: Any, agents: Any, seats: Any, new: Any, gains: Any) -> None:
     """Add to the sums of these agents, who have these seats in one committee. `new` then holds their sums."""
     for i in range(len(agents)):

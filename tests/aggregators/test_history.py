@@ -196,6 +196,14 @@ def test_no_minority_takes_the_result_further_than_the_bound(seed, n, d):
         assert np.linalg.norm(result.update - honest.mean(axis=0)) <= 4.001 * diagonal
 
 
+@pytest.mark.parametrize("name", ["products", "scores"])
+def test_a_state_of_the_wrong_shape_raises_and_is_not_written_beyond_its_end(name):
+    rounds = noise(2)
+    (state,) = next(results(rounds)).states
+    with pytest.raises(IndexError):
+        make_pipeline("history")(rounds[1], Round(number=1), [state | {name: state[name][:, :5].copy()}])
+
+
 def test_momentum_starts_as_a_mean_and_then_follows_beta():
     rounds = [np.full((5, 2), value) for value in (4.0, 8.0, 16.0)]
     assert [result.update[0] for result in results(rounds, momentum=0.5)] == [4, 6, 11]
